@@ -1,0 +1,95 @@
+"""The settings of each command, put together from the groups."""
+
+from typing import Any, Self
+
+from pydantic import model_validator
+
+from plait.config.base import PathText, Settings, setting
+from plait.config.data import DataSettings
+from plait.config.layout import LayoutSettings
+from plait.config.model import ModelSettings, TuningSettings
+from plait.config.optimizer import OptimizerSettings
+from plait.config.output import OutputSettings
+from plait.config.steps import BatchSettings, DurationSettings
+
+
+class Config(
+    ModelSettings,
+    DataSettings,
+    BatchSettings,
+    DurationSettings,
+    TuningSettings,
+    OptimizerSettings,
+    LayoutSettings,
+    OutputSettings,
+):
+    """The settings of a training run. Each field is the flag of the same name."""
+
+    @property
+    def peak_lr(self) -> float:
+        if self.lr is not None:
+            return self.lr
+        return 1e-4 if self.tuner_type == "lora" else 1e-5
+
+    @model_validator(mode="after")
+    def _check_learning_rates(self) -> Self:
+        if self.min_lr > self.peak_lr:
+            raise ValueError(f"--min_lr {self.min_lr} is above --lr {self.peak_lr}.")
+        floor = self.min_lr if self.decoupled_min_lr is None else self.decoupled_min_lr
+        if self.decoupled_lr is not None and floor > self.decoupled_lr:
+            raise ValueError(
+                f"--decoupled_lr {self.decoupled_lr} is below its minimum, {floor}: "
+                "set --decoupled_min_lr."
+            )
+        return self
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some settings changed."""
+        return type(self)(**(self.model_dump(exclude_unset=True) | changes))
+
+    def run_definition(self) -> dict[str, Any]:
+        return super().run_definition() | {"lr": self.peak_lr}
+
+
+class EvalConfig(ModelSettings, DataSettings, BatchSettings, LayoutSettings):
+    """The settings of `plait eval`."""
+
+
+class VerifySettings(Settings):
+    topic = "verification"
+
+    tiny: bool = setting(False, "shrink the model, keeping its structure, with random weights")
+    verify_steps: int = setting(3, "steps to compare", ge=1)
+    tolerance: float | None = setting(
+        None, "the largest relative difference that passes; unset, by dtype", gt=0
+    )
+
+
+class VerifyConfig(VerifySettings, Config):
+    """The settings of `plait verify`."""
+
+
+class ChatSettings(Settings):
+    topic = "chat"
+
+    prompt: list[str] = setting([], "answer each of these on its own, and exit")
+    system: str | None = setting(None, "the system prompt; unset, the one used in training")
+    max_new_tokens: int = setting(512, "the most tokens in an answer", ge=1)
+    temperature: float = setting(0.0, "0 always takes the likeliest token", ge=0)
+    top_p: float = setting(1.0, "sample among the likeliest tokens with this mass", gt=0, le=1)
+    seed: int = setting(42, "fixes the sampling", ge=0)
+
+
+class ChatConfig(ModelSettings, ChatSettings):
+    """The settings of `plait chat`."""
+
+
+class ExportSettings(Settings):
+    topic = "export"
+
+    output_dir: PathText = setting(..., "the folder to write, which must be new or empty")
+    merge_lora: bool = setting(False, "merge the adapter into a copy of its base model")
+
+
+class ExportConfig(ModelSettings, ExportSettings):
+    """The settings of `plait export`."""

@@ -1,0 +1,153 @@
+"""Reads a command's settings from a YAML file and the command line."""
+
+import argparse
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NoReturn, TypeVar, Union, get_args, get_origin
+
+import yaml
+from pydantic.fields import FieldInfo
+
+from plait.config import foreign
+from plait.config.base import Settings, spell
+from plait.errors import UserError, did_you_mean
+
+S = TypeVar("S", bound=Settings)
+
+_FLAG = re.compile(r"--([A-Za-z][\w-]*)(=.*)?", re.DOTALL)
+_METAVARS = {bool: "true|false", int: "N", float: "X"}
+
+
+def parse(
+    kind: type[S],
+    arguments: Sequence[str],
+    *,
+    command: str,
+    description: str = "",
+    fixed: Mapping[str, Any] | None = None,
+) -> tuple[S, list[str]]:
+    """The settings, and notices for the user. Flags beat the file; `fixed` is not the user's."""
+    fixed = fixed or {}
+    fields = {name: field for name, field in kind.model_fields.items() if name not in fixed}
+    parser = _build_parser(kind, fields, command, description)
+    given = vars(parser.parse_args(list(_respell(arguments, fields, command))))
+    file = given.pop("file", None)
+    values = _read_file(Path(file), fields, fixed) if file else {}
+    values |= {name: _from_text(fields.get(name), value) for name, value in given.items()}
+
+    notices = [foreign.notice_for(name, values[name]) for name in values if name not in fields]
+    own = {name: value for name, value in values.items() if name in fields}
+    return kind(**own, **fixed), notices
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See `{self.prog} --help`.")
+
+
+def _build_parser(
+    kind: type[Settings], fields: Mapping[str, FieldInfo], command: str, description: str
+) -> _Parser:
+    parser = _Parser(
+        prog=f"plait {command}",
+        usage="%(prog)s [CONFIG.yaml] [--flag value ...]",
+        description=description,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument(
+        "file", nargs="?", default=None, metavar="CONFIG.yaml", help="settings, named as the flags"
+    )
+    for group in (base for base in kind.__mro__ if "topic" in vars(base)):
+        section = parser.add_argument_group(vars(group)["topic"])
+        for name in filter(fields.__contains__, vars(group)["__pydantic_fields__"]):
+            section.add_argument(f"--{name}", **_argument_options(fields[name]))
+    for name in (foreign.IGNORED | foreign.UNSUPPORTED.keys()) - fields.keys():
+        parser.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
+    return parser
+
+
+def _argument_options(field: FieldInfo) -> dict[str, Any]:
+    types = list(_flatten(field.annotation))
+    choices = [choice for kind in types if get_origin(kind) is Literal for choice in get_args(kind)]
+    text = field.description or ""
+    if field.is_required():
+        text += " (required)"
+    elif field.default not in (None, [], {}):
+        text += f" (default: {spell(field.default)})"
+    options = {
+        "help": text.replace("%", "%%"),
+        "metavar": "|".join(choices) or _METAVARS.get(types[0], "VALUE"),
+    }
+    if list in types:
+        return options | {"nargs": "+", "action": "extend"}
+    # Megatron's switches take no value.
+    return options | {"nargs": "?", "const": "true"} if types == [bool] else options
+
+
+def _flatten(annotation: Any) -> Iterator[Any]:
+    """The plain types in an annotation: `list[int] | None` gives list, int and NoneType."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        yield from _flatten(arguments[0])
+    elif origin in (list, Union, UnionType):
+        if origin is list:
+            yield list
+        for argument in arguments:
+            yield from _flatten(argument)
+    else:
+        yield annotation
+
+
+def _from_text(field: FieldInfo | None, value: Any) -> Any:
+    if field is None:
+        return value or "true"
+    unset = isinstance(value, str) and value.lower() in ("none", "null")
+    return None if unset and NoneType in _flatten(field.annotation) else value
+
+
+def _respell(
+    arguments: Sequence[str], fields: Mapping[str, FieldInfo], command: str
+) -> Iterator[str]:
+    """Turn Megatron's dashed names into ours, and refuse unknown ones with a suggestion."""
+    for argument in arguments:
+        if not (match := _FLAG.fullmatch(argument)):
+            yield argument
+            continue
+        name = match[1].replace("-", "_")
+        if name not in fields and name != "help" and not foreign.is_foreign(name):
+            hint = did_you_mean(name, fields, "--") or f" See `plait {command} --help`."
+            raise UserError(f"Unknown flag --{match[1]} for `plait {command}`.{hint}")
+        yield f"--{name}{match[2] or ''}"
+
+
+def _read_file(
+    path: Path, fields: Mapping[str, FieldInfo], fixed: Mapping[str, Any]
+) -> dict[str, Any]:
+    try:
+        content = path.read_bytes()  # the YAML reader finds the encoding
+        values = yaml.safe_load(content)
+    except OSError as error:
+        raise UserError(f"{path}: cannot read the config file: {error.strerror}.") from None
+    except yaml.YAMLError as error:
+        mark = getattr(error, "problem_mark", None)
+        place = f"{path}:{mark.line + 1}" if mark else path
+        raise UserError(f"{place}: not valid YAML: {getattr(error, 'problem', error)}.") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path}: expected lines of the form `flag: value`.")
+
+    settings: dict[str, Any] = {}
+    for key, _ in yaml.compose(content, yaml.SafeLoader).value:
+        place, name = f"{path}:{key.start_mark.line + 1}", str(key.value).replace("-", "_")
+        if name in settings:
+            raise UserError(f"{place}: {name} is set twice.")
+        if name in fixed:
+            if values[key.value] != fixed[name]:
+                raise UserError(f"{place}: this command needs {name}: {spell(fixed[name])}.")
+        elif name in fields or foreign.is_foreign(name):
+            settings[name] = values[key.value]
+        else:
+            raise UserError(f"{place}: unknown setting {name}.{did_you_mean(name, fields)}")
+    return settings

@@ -1,0 +1,73 @@
+"""Flags that choose the model, and what of it is trained."""
+
+import re
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from plait.config.base import PathText, Settings, TextList, setting
+
+DtypeName = Literal["float32", "bfloat16", "float16"]
+_LORA = ("tuner_type", "lora")
+
+
+class ModelSettings(Settings):
+    topic = "model"
+
+    # A resumed run compares the files that these name, so that the files may move.
+    model: PathText = setting(
+        ..., "a hub name, a model folder, a checkpoint or a config.json", defines_run=False
+    )
+    model_revision: str | None = setting(
+        None, "the hub branch, tag or commit of --model", defines_run=False
+    )
+    tokenizer: PathText | None = setting(
+        None, "a hub name or folder with a tokenizer, in place of the model's", defines_run=False
+    )
+    adapters: TextList = setting(
+        [], "a PEFT LoRA adapter to load onto --model", defines_run=False, max_length=1
+    )
+    torch_dtype: DtypeName | None = setting(
+        None,
+        "the dtype of computation and of written weights; unset, a GPU computes in bfloat16, "
+        "a CPU in float32, and weights are written in the source's dtype",
+    )
+    trust_remote_code: bool = setting(
+        False, "run the tokenizer code that comes with the model", defines_run=False
+    )
+
+
+class TuningSettings(Settings):
+    topic = "tuning"
+
+    tuner_type: Literal["full", "lora"] = setting("full", "train every weight, or a LoRA adapter")
+    from_scratch: bool = setting(False, "ignore the model's weights and start from random ones")
+    lora_rank: int = setting(8, "the adapter's rank", ge=1, needs=_LORA)
+    lora_alpha: float = setting(32, "the adapter is scaled by alpha / rank", gt=0, needs=_LORA)
+    use_rslora: bool = setting(False, "scale by alpha / sqrt(rank)", needs=_LORA)
+    lora_dropout: float = setting(0.0, "dropout on the adapter's input", ge=0, lt=1, needs=_LORA)
+    target_modules: TextList = setting(
+        ["all-linear"], "the modules to adapt, by their names in transformers", needs=_LORA
+    )
+    target_regex: str | None = setting(
+        None, "adapt the modules whose whole name matches this", needs=_LORA
+    )
+    modules_to_save: TextList = setting(
+        [], "modules to train in full and save with the adapter", needs=_LORA
+    )
+    attention_dropout: float = setting(0.0, "dropout on attention weights", ge=0, lt=1)
+    hidden_dropout: float = setting(
+        0.0, "dropout on the embeddings and on each layer's output", ge=0, lt=1
+    )
+
+    @model_validator(mode="after")
+    def _check_targets(self) -> Self:
+        if self.target_regex is None:
+            return self
+        if self.target_modules != ["all-linear"]:
+            raise ValueError("Give --target_modules or --target_regex, not both.")
+        try:
+            re.compile(self.target_regex)
+        except re.error as error:
+            raise ValueError(f"--target_regex {self.target_regex}: {error}") from None
+        return self
