@@ -1,8 +1,29 @@
 """Flags that choose the data and how it becomes tokens."""
 
-from typing import Literal
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
 
-from plait.config.base import Settings, TextList, setting
+from pydantic import BeforeValidator, PositiveFloat, model_validator
+
+from plait.config.base import PathText, Settings, TextList, setting
+
+
+def _from_json(value: Any) -> Any:
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("""expected JSON, such as '{"my_column": "query"}'""") from None
+
+
+LossScale = Literal[
+    "default",
+    "last_round",
+    "all",
+    "ignore_empty_think",
+    "default+ignore_empty_think",
+    "last_round+ignore_empty_think",
+]
 
 
 class DataSettings(Settings):
@@ -10,8 +31,78 @@ class DataSettings(Settings):
 
     stage: Literal["sft", "pt"] = setting("sft", "sft learns answers; pt learns every token")
     # A resumed run compares the data's fingerprint, so that the files may move.
-    dataset: TextList = setting([], "files to train on", defines_run=False)
-    val_dataset: TextList = setting([], "files to evaluate on", defines_run=False)
+    dataset: TextList = setting(
+        [],
+        "files, folders, globs or hub data sets to train on; NAME#N takes N rows",
+        defines_run=False,
+    )
+    val_dataset: TextList = setting([], "the same, to evaluate on", defines_run=False)
+    split_dataset_ratio: float = setting(
+        0.0, "the share of each --dataset to hold out for evaluation", ge=0, lt=1
+    )
+    interleave_prob: list[PositiveFloat] = setting(
+        [], "each --dataset's share of the examples or packs; smaller sets repeat"
+    )
+    columns: Annotated[dict[str, str], BeforeValidator(_from_json)] = setting(
+        {}, """renames columns, as JSON: '{"my_column": "query"}'""", defines_run=False
+    )
+    strict: bool = setting(
+        True, "stop at a bad row; false skips such rows and counts them", defines_run=False
+    )
     system: str | None = setting(None, "the system prompt for rows that have none")
-    max_length: int | None = setting(None, "the most tokens in an example or pack", ge=2)
+    chat_template: PathText | None = setting(
+        None, "a .jinja file to use and export in place of the model's template", defines_run=False
+    )
+    loss_scale: LossScale = setting(
+        "default", "what to learn: every answer, the last round's, or all tokens"
+    )
+    max_length: int | None = setting(
+        None,
+        "the most tokens in an example or pack; unset, 2048 or the model's context if shorter",
+        ge=2,
+    )
+    truncation_strategy: Literal["delete", "right", "left", "split"] | None = setting(
+        None,
+        "drop a longer row, cut off its right or left end, or split it into windows; "
+        "unset, text is split and conversations are dropped",
+    )
     packing: bool = setting(False, "fill each sample with examples up to --max_length")
+    dataset_shuffle: bool = setting(True, "shuffle once, before sampling, holding out and packing")
+    train_dataloader_shuffle: bool = setting(True, "shuffle again in each epoch")
+    streaming: bool = setting(False, "tokenise while training, with no cache")
+    shuffle_buffer_size: int = setting(
+        1000, "rows that are shuffled and packed together", ge=1, needs=("streaming", True)
+    )
+    dataset_num_proc: int = setting(
+        1,
+        "processes that prepare the cache; one already tokenises on every core",
+        ge=1,
+        defines_run=False,
+    )
+
+    @model_validator(mode="after")
+    def _check_data(self) -> Self:
+        if self.interleave_prob and len(self.interleave_prob) != len(self.dataset):
+            raise ValueError(
+                f"--interleave_prob needs one number for each --dataset: "
+                f"got {len(self.interleave_prob)} for {len(self.dataset)}."
+            )
+        if self.streaming and self.held_out_share:
+            raise ValueError(
+                "--split_dataset_ratio needs the number of rows, which --streaming true never "
+                "counts: give --val_dataset."
+            )
+        return self
+
+    @property
+    def held_out_share(self) -> float:
+        return 0.0 if self.val_dataset else self.split_dataset_ratio
+
+    def notices(self) -> Iterator[str]:
+        yield from super().notices()
+        if self.split_dataset_ratio and self.val_dataset:
+            yield "--split_dataset_ratio has no effect with --val_dataset."
+        if self.stage == "pt" and self.loss_scale not in ("default", "all"):
+            yield "--loss_scale has no effect in pre-training, which learns every token."
+        if self.streaming and self.dataset_num_proc > 1 and not self.val_dataset:
+            yield "--dataset_num_proc has no effect with --streaming true."

@@ -1,0 +1,77 @@
+"""Tokenised documents, end to end in flat arrays that may be mapped from disk."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from plait.batch import Example
+
+Positions = NDArray[np.int64]
+
+
+@dataclass
+class Tally:
+    """What reading found, for the user to see."""
+
+    kind: str = ""  # conversations, text or token ids
+    largest_id: int = 0
+    formats: Counter[str] = field(default_factory=Counter)
+    unused_columns: list[str] = field(default_factory=list)
+    notes: Counter[str] = field(default_factory=Counter)  # how many rows each one is about
+    bad_rows: int = 0
+    first_errors: list[str] = field(default_factory=list)
+
+    def add(self, other: Tally) -> None:
+        self.kind = self.kind or other.kind
+        self.largest_id = max(self.largest_id, other.largest_id)
+        self.formats += other.formats
+        self.unused_columns = list(dict.fromkeys(self.unused_columns + other.unused_columns))[:12]
+        self.notes += other.notes
+        self.bad_rows += other.bad_rows
+        self.first_errors = (self.first_errors + other.first_errors)[:3]
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Tally:
+        return cls(**values | {key: Counter(values[key]) for key in ("formats", "notes")})
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """Positions count from the start of `tokens`. A span is a run of tokens to be learnt."""
+
+    tokens: NDArray[np.integer]
+    ends: Positions  # [documents]
+    span_starts: Positions  # [spans] ascending
+    span_stops: Positions  # [spans]
+    span_weights: NDArray[np.float32]  # [spans] none is 0
+
+    def documents(self) -> Positions:
+        """Every document, as a piece: [documents, 3].
+
+        A piece is (start, stop, reach). Its inputs are tokens[start:stop] and its targets are
+        tokens[start + 1 : reach], so `reach` is `stop + 1` where the document goes on.
+        """
+        starts = np.concatenate([[0], self.ends])[:-1]
+        return np.stack([starts, self.ends, self.ends], axis=1)
+
+    def has_targets(self, pieces: Positions) -> NDArray[np.bool_]:
+        first, reach = pieces[:, 0] + 1, pieces[:, 2]
+        spans_before = np.searchsorted(self.span_stops, first, side="right")
+        return (first < reach) & (np.searchsorted(self.span_starts, reach) > spans_before)
+
+    def example(self, start: int, stop: int, reach: int, source: int) -> Example:
+        tokens = self.tokens[start:reach].astype(np.int64)
+        targets = np.zeros(stop - start, np.int64)
+        targets[: len(tokens) - 1] = tokens[1:]
+        weights = np.zeros(stop - start, np.float32)
+        first = start + 1
+        after = self.span_stops.searchsorted(first, side="right")
+        for span in range(after, self.span_starts.searchsorted(reach)):
+            low, high = max(self.span_starts[span], first), min(self.span_stops[span], reach)
+            weights[low - first : high - first] = self.span_weights[span]
+        return Example(tokens[: stop - start], targets, weights, source)

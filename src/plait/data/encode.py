@@ -1,0 +1,248 @@
+"""Turns a chunk of records into tokens, and into the spans of them that are learnt."""
+
+from __future__ import annotations
+
+import datetime
+import hashlib
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from os.path import commonprefix
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from plait.config.data import DataSettings
+from plait.data.conversation import Conversation
+from plait.data.corpus import Corpus, Tally
+from plait.data.records import BadRow, ContentError, Passage, Record, is_valid_text
+from plait.data.rows import Row, Tokens, read_row
+from plait.data.template import ChatTemplate
+from plait.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+WeightedSpan = tuple[int, int, float]
+
+CONVERSATIONS, TEXT, TOKEN_IDS = "conversations", "text", "token ids"
+_KINDS = {Conversation: CONVERSATIONS, Passage: TEXT, Tokens: TOKEN_IDS}
+_EMPTY_THINKING = re.compile(r"\s*(<think>)?\s*</think>\s*")
+_CHARACTERS_PER_ROW = 4096
+
+
+@dataclass(frozen=True)
+class _Chat:
+    text: str
+    spans: list[WeightedSpan]  # in characters
+
+
+def in_chunks(records: Iterable[Record], rows: int) -> Iterator[list[Record]]:
+    """Up to `rows` records at a time, and fewer if they are long, to bound memory."""
+    chunk: list[Record] = []
+    size = 0
+    for record in records:
+        chunk.append(record)
+        size += record.size
+        if len(chunk) == rows or size >= rows * _CHARACTERS_PER_ROW:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+class Encoder:
+    def __init__(
+        self,
+        settings: DataSettings,
+        tokenizer: PreTrainedTokenizerBase,
+        vocab_size: int,
+        today: datetime.date,
+    ) -> None:
+        self.tokenizer, self.vocab_size, self._today = tokenizer, vocab_size, today
+        self._renames = tuple(settings.columns.items())
+        self._strict, self._system = settings.strict, settings.system
+        self._loss_scale = "all" if settings.stage == "pt" else settings.loss_scale
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)
+        # This call also clears any truncation or padding that was saved with the tokenizer.
+        framed, bare = (tokenizer.encode("a", add_special_tokens=add) for add in (True, False))
+        self._opening = framed[: framed.index(bare[0])] if bare and bare[0] in framed else []
+
+    @cached_property
+    def identity(self) -> str:
+        """A digest of all that decides the tokens and weights, but for the data."""
+        tokenizer, template = self.tokenizer, str(self.tokenizer.chat_template)
+        rules = self._backend.to_str() if self._backend else sorted(tokenizer.get_vocab().items())
+        parts = [rules, type(tokenizer).__name__, sorted(tokenizer.special_tokens_map.items())]
+        parts += [self._opening, template, "strftime_now" in template and self._today]
+        parts += [self._renames, self._system, self._loss_scale]
+        return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self._today)
+
+    def kind_of(self, records: Iterable[Record]) -> str:
+        """What a data set holds, by its first readable row."""
+        for record in records:
+            try:
+                return _KINDS[type(read_row(record, self._renames)[0])]
+            except BadRow as error:
+                self._reject(record, error, Tally())
+        return TEXT
+
+    def encode(self, records: list[Record], kind: str) -> tuple[Corpus, Tally]:
+        """If the last record is a passage that goes on, no document ends with the last token."""
+        tally = Tally(kind)
+        rows: list[_Chat | Passage | Tokens] = []
+        for record in records:
+            try:
+                rows.append(self._prepare(record, kind, tally))
+            except BadRow as error:
+                self._reject(record, error, tally)
+
+        encodings = iter(
+            self._tokenise([row.text for row in rows if not isinstance(row, Tokens)], kind)
+        )
+        tokens: list[int] = []
+        ends: list[int] = []
+        spans: list[WeightedSpan] = []
+        for row in rows:
+            if isinstance(row, _Chat):
+                ids, learnt = self._chat_tokens(row, next(encodings))
+            elif isinstance(row, Passage):
+                ids, learnt = self._passage_tokens(row, next(encodings))
+            else:
+                ids, learnt = row.ids.tolist(), _runs(row.weights)
+            offset = len(tokens)
+            spans += [(offset + a, offset + b, weight) for a, b, weight in learnt if a < b]
+            tokens += ids
+            if not isinstance(row, Passage) or row.last:
+                ends.append(len(tokens))
+
+        table = np.array(spans, np.float64).reshape(-1, 3)
+        corpus = Corpus(
+            np.array(tokens, np.int32),
+            np.array(ends, np.int64),
+            table[:, 0].astype(np.int64),
+            table[:, 1].astype(np.int64),
+            table[:, 2].astype(np.float32),
+        )
+        tally.largest_id = int(corpus.tokens.max(initial=0))
+        return corpus, tally
+
+    def _reject(self, record: Record, error: BadRow, tally: Tally) -> None:
+        message = f"{record.place}: {error}{'' if str(error).endswith('?') else '.'}"
+        if self._strict:
+            raise ContentError(f"{message}\nTo skip bad rows and count them, pass --strict false.")
+        tally.bad_rows += 1
+        tally.first_errors.append(message)
+
+    def _prepare(self, record: Record, kind: str, tally: Tally) -> _Chat | Passage | Tokens:
+        row, found = read_row(record, self._renames)
+        self._check(row, kind)
+        prepared, notes = self._render(row) if isinstance(row, Conversation) else (row, ())
+        if not isinstance(prepared, Tokens) and not is_valid_text(prepared.text):
+            raise BadRow("the text is not valid UTF-8, or has half of a \\u escape pair")
+        if not isinstance(row, Passage) or row.first:
+            tally.formats[found.name] += 1
+        for note in notes:
+            tally.notes[note] += 1
+        tally.unused_columns += [key for key in found.unused if key not in tally.unused_columns]
+        return prepared
+
+    def _check(self, row: Row, kind: str) -> None:
+        if _KINDS[type(row)] != kind:
+            raise BadRow(
+                f"this row reads as {_KINDS[type(row)]}, and the first as {kind}. If no column is "
+                "missing, give each kind its own file after --dataset"
+            )
+        if isinstance(row, Tokens) and row.ids.max(initial=0) >= self.vocab_size:
+            raise BadRow(
+                f"token id {row.ids.max()} is outside the model's vocabulary of {self.vocab_size:,}"
+            )
+
+    def _render(self, conversation: Conversation) -> tuple[_Chat, tuple[str, ...]]:
+        conversation.default_system(self._system)
+        rendering = self._template.render(conversation)
+        text, messages = rendering.text, conversation.messages
+        learnt_from = 0
+        if self._loss_scale.startswith("last_round"):
+            last_answer = max(rendering.answers, default=0)
+            questions = (n for n in range(last_answer) if messages[n]["role"] == "user")
+            learnt_from = max(questions, default=0)
+
+        spans: list[WeightedSpan] = []
+        for index, (start, stop) in rendering.answers.items():
+            weight, message = conversation.weights[index], messages[index]
+            if weight is None:
+                # An empty answer is a gap in the data; learning it would teach silence.
+                said = message["content"].strip() or message.keys() - {"role", "content", "name"}
+                weight = float(bool(said) and index >= learnt_from or self._loss_scale == "all")
+            if "ignore_empty_think" in self._loss_scale and (
+                empty := _EMPTY_THINKING.match(text, start, stop)
+            ):
+                start = empty.end()
+            spans.append((start, stop, weight))
+        if self._loss_scale == "all":
+            spans = _fill_gaps(spans, len(text))
+        return _Chat(
+            text, [span for span in spans if span[2] and span[0] < span[1]]
+        ), rendering.notes
+
+    def _tokenise(self, texts: list[str], kind: str) -> list[Any]:
+        if self._backend is None:
+            return [self._ids_of(text) for text in texts]
+        # Only conversations need to know which characters each token came from.
+        backend = self._backend
+        encode = backend.encode_batch if kind == CONVERSATIONS else backend.encode_batch_fast
+        return list(encode(texts, add_special_tokens=False))
+
+    def _ids_of(self, text: str) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _chat_tokens(self, chat: _Chat, encoding: Any) -> tuple[list[int], list[WeightedSpan]]:
+        """A token is learnt if any of its characters is."""
+        ids = encoding.ids if self._backend else encoding
+        spans, floor = [], 0
+        for start, stop, weight in chat.spans:
+            if self._backend:
+                places, characters = range(len(ids)), encoding.token_to_chars
+                first = bisect_right(places, start, floor, key=lambda n: characters(n)[1])  # noqa: B023
+                floor = bisect_left(places, (stop, stop), first, key=characters)
+            else:  # a tokenizer written in Python has no offsets
+                first = max(floor, len(commonprefix([ids, self._ids_of(chat.text[:start])])))
+                floor = min(len(ids), len(self._ids_of(chat.text[:stop])))
+            spans.append((first, floor, weight))
+        return ids, spans
+
+    def _passage_tokens(self, row: Passage, encoding: Any) -> tuple[list[int], list[WeightedSpan]]:
+        ids, end = encoding.ids if self._backend else encoding, self.tokenizer.eos_token_id
+        if end is None:
+            raise UserError(
+                "The tokenizer has no eos_token to end documents with. Set one in "
+                "tokenizer_config.json, or give another --tokenizer."
+            )
+        if row.first and row.last and not row.text.strip():
+            return [], []
+        if row.first and ids[: len(self._opening)] != self._opening:
+            ids = self._opening + ids
+        if row.last and ids[-1:] != [end]:
+            ids.append(end)
+        return ids, [(0, len(ids), 1.0)]
+
+
+def _fill_gaps(spans: list[WeightedSpan], length: int) -> list[WeightedSpan]:
+    filled, position = [], 0
+    for span in spans:
+        filled += [(position, span[0], 1.0), span]
+        position = span[1]
+    return [*filled, (position, length, 1.0)]
+
+
+def _runs(weights: np.ndarray) -> list[WeightedSpan]:
+    """The runs of equal weights that are not 0."""
+    edges = np.flatnonzero(np.diff(weights, prepend=0, append=0)).tolist()
+    return [(a, b, weights[a]) for a, b in zip(edges, edges[1:], strict=False) if weights[a]]

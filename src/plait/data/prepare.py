@@ -1,0 +1,219 @@
+"""Puts a run's data together from its settings."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from plait.batch import Sample
+from plait.config import Config, EvalConfig
+from plait.data.cache import digest_of, load_tokenised
+from plait.data.encode import CONVERSATIONS, Encoder
+from plait.data.report import (
+    CLOSE,
+    OPEN,
+    Account,
+    check_usable,
+    check_vocabulary,
+    describe,
+    show_example,
+    warning,
+)
+from plait.data.samples import Sampler, Samples
+from plait.data.schedule import Batch, Cursor, Schedule
+from plait.data.sources import Source, find_sources
+from plait.data.stream import Stream, StreamSchedule
+from plait.data.tokenizer import FALLBACK_TEMPLATE
+from plait.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_DEFAULT_MAX_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class Data:
+    """A run's batches. They are the same on every rank."""
+
+    max_length: int
+    fingerprint: str  # of the training data's tokens, not of its paths
+    training: list[Account]
+    validation: list[Account]
+    _schedule: Schedule | StreamSchedule | None
+    _config: Config | EvalConfig
+    _tokenizer: PreTrainedTokenizerBase
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Each training set's name. `Example.source` indexes these."""
+        return tuple(account.source.name for account in self.training)
+
+    @property
+    def val_names(self) -> tuple[str, ...]:
+        return tuple(account.source.name for account in self.validation)
+
+    @property
+    def total_steps(self) -> int | None:
+        """None when streaming by epochs."""
+        return self._schedule.total_steps if self._schedule else 0
+
+    def train_batches(self, cursor: Cursor | None = None) -> Iterator[Batch]:
+        """From the start, or from after the batch that had this cursor, to the end of the run."""
+        return self._schedule.batches(cursor) if self._schedule else iter(())
+
+    def val_batches(self) -> Iterator[list[Sample]]:
+        """Every validation row once, in file order. They are never packed."""
+        sets = [account.samples for account in self.validation if account.samples]
+        samples = (found[index] for found in sets for index in range(len(found)))
+        while batch := list(islice(samples, self._config.global_batch_size)):
+            yield batch
+
+    def counts(self) -> list[Text]:
+        """Rows kept and dropped, and warnings. When streaming, these grow as the run goes on."""
+        lines: list[Text] = []
+        for account in self.training:
+            lines += describe(account, "Data", self.max_length, self._config.packing)
+        for account in self.validation:
+            lines += describe(account, "Validation", self.max_length, packed=False)
+        return lines + [warning(message) for message in self._warnings()]
+
+    def summary(self) -> list[RenderableType]:
+        """The counts, and one shortened example."""
+        samples = [*self.training, *self.validation][0].samples
+        assert samples is not None
+        example = show_example(samples[0][0], self._tokenizer, limit=160)
+        return [
+            *self.counts(),
+            Text.assemble(("Example ", "bold"), f"({OPEN}learnt{CLOSE}): ", example),
+        ]
+
+    def _warnings(self) -> Iterator[str]:
+        config = self._config
+        kinds = {account.tally.kind for account in (*self.training, *self.validation)}
+        if CONVERSATIONS not in kinds:
+            for flag in ("system", "loss_scale"):
+                if getattr(config, flag) not in (None, "default", "all"):
+                    yield f"--{flag} has no effect, since the data holds no conversations."
+        elif self._tokenizer.chat_template == FALLBACK_TEMPLATE:
+            yield (
+                "the model has no chat template, so a plain 'User: … Assistant: …' one is used "
+                "and exported. --chat_template gives your own."
+            )
+
+
+def prepare_data(
+    config: Config | EvalConfig,
+    tokenizer: PreTrainedTokenizerBase,
+    *,
+    max_positions: int,
+    vocab_size: int,
+    today: datetime.date,
+    train: bool = True,
+    show_progress: bool = True,
+) -> Data:
+    """Check, tokenise and order the data. Any number of processes may call this at once.
+
+    With `train` false there is only validation data: --val_dataset, or else the held-out part of
+    --dataset, or else all of it. `today` is the date that chat templates see.
+    """
+    if not config.dataset and (train or not config.val_dataset):
+        flag = "--dataset" if train else "--val_dataset"
+        raise UserError(f"{flag} is required: a file, a folder, a glob or a hub data set.")
+    max_length = config.max_length or min(_DEFAULT_MAX_LENGTH, max_positions)
+    encoder = Encoder(config, tokenizer, vocab_size, today)
+    loader = _Loader(config, encoder, Sampler(config, max_length, config.seed), show_progress)
+
+    # Every name is checked before any file is tokenised.
+    val_sources = find_sources(config.val_dataset, "--val_dataset")
+    sources = []
+    if train or not val_sources:
+        sources = find_sources(config.dataset, "--dataset", streaming=train and config.streaming)
+
+    schedule = None
+    if train:
+        assert isinstance(config, Config)
+        schedule = (
+            loader.stream(sources, config) if config.streaming else loader.load(sources, config)
+        )
+    elif config.held_out_share:
+        for index, source in enumerate(sources):
+            loader.add(source, index, config.held_out_share, train=False)
+    else:
+        val_sources = val_sources or sources
+    for index, source in enumerate(val_sources):
+        loader.add(source, index, 0, train=False)
+    fingerprint = digest_of([max_length, loader.contents])[:32]
+    return Data(
+        max_length, fingerprint, loader.training, loader.validation, schedule, config, tokenizer
+    )
+
+
+class _Loader:
+    """Gathers the accounts of the data sets, and what the fingerprint is made of."""
+
+    def __init__(
+        self, config: Config | EvalConfig, encoder: Encoder, sampler: Sampler, show_progress: bool
+    ) -> None:
+        self._config, self._encoder, self._sampler = config, encoder, sampler
+        self._show_progress = show_progress
+        self.training: list[Account] = []
+        self.validation: list[Account] = []
+        self.contents: list[object] = []
+
+    def load(self, sources: list[Source], config: Config) -> Schedule:
+        share = config.held_out_share
+        return Schedule([self.add(s, n, share, train=True) for n, s in enumerate(sources)], config)
+
+    def stream(self, sources: list[Source], config: Config) -> StreamSchedule:
+        if (config.num_train_epochs or 1) % 1:
+            raise UserError(
+                "--streaming true does not know an epoch's length: give a whole "
+                "--num_train_epochs, or --train_iters."
+            )
+        streams = []
+        for index, source in enumerate(sources):
+            if source.is_indexed:
+                raise UserError(
+                    f"{source.spec} is read from disk as needed anyway: leave out --streaming."
+                )
+            if source.is_plain_text and source.rows:
+                raise UserError(
+                    f"{source.spec}#{source.rows}: a streamed text file has no rows to count."
+                )
+            streams.append(Stream(source, index, self._encoder, self._sampler, config))
+            self.training.append(streams[-1].account)
+            self.contents.append([source.content_digest(), self._encoder.identity, source.rows])
+        return StreamSchedule(streams, config)
+
+    def add(self, source: Source, index: int, held_out_share: float, *, train: bool) -> Samples:
+        """Add a training set and its held-out rows; or only those rows; or a validation set."""
+        sampler = self._sampler
+        found = load_tokenised(source, self._encoder, self._config, self._show_progress)
+        corpus, tally = found.corpus, found.tally
+        check_vocabulary(source, tally, self._encoder.vocab_size)
+        rows, held_out = sampler.choose_rows(
+            corpus, source.rows, held_out_share, source.is_plain_text
+        )
+
+        if train:
+            if len(held_out) and not len(rows):
+                raise UserError(
+                    f"{source.spec}: --split_dataset_ratio {held_out_share} leaves no row to train on."
+                )
+            samples = sampler.samples(corpus, rows, tally.kind, index, pack=self._config.packing)
+            self.training.append(Account(source, tally, samples.counts, samples))
+            self.contents.append([found.digest, source.rows])
+            check_usable(self.training[-1], sampler.max_length)
+        if held_out_share or not train:
+            rows = held_out if held_out_share else rows[rows[:, 0].argsort(kind="stable")]
+            scored = sampler.samples(corpus, rows, tally.kind, index, pack=False)
+            self.validation.append(Account(source, tally, scored.counts, scored, held_out=train))
+            check_usable(self.validation[-1], sampler.max_length)
+        return samples if train else scored

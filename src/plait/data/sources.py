@@ -1,0 +1,187 @@
+"""Turns what follows --dataset into files, or into a data set on the hub."""
+
+import glob
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from plait.data.readers import READERS, container_of, read_file
+from plait.data.readers.columnar import record_of
+from plait.data.readers.text import read_text
+from plait.data.records import Record
+from plait.errors import UserError, did_you_mean
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
+# What `datasets` and the hub keep beside the rows.
+_NOT_DATA = re.compile(
+    r"(readme|license)(\..*)?|(dataset_(infos?|dict)|state)\.json|cache-.*\.arrow"
+)
+_HASHED_BYTES = 1 << 24
+_CONTAINERS = f"{' '.join(READERS)} (also as .gz or .zst), and Megatron's .bin with .idx"
+
+
+@dataclass(frozen=True)
+class Source:
+    """One data set."""
+
+    spec: str  # as the user gave it, less #N
+    name: str
+    files: tuple[Path, ...] = ()
+    rows: int | None = None  # the N of #N
+    hub_stream: Any = None  # in place of files, for a hub data set that is not downloaded
+
+    @property
+    def is_indexed(self) -> bool:
+        return any(path.suffix == ".idx" for path in self.files)
+
+    @property
+    def is_plain_text(self) -> bool:
+        return {READERS.get(container_of(path)) for path in self.files} == {read_text}
+
+    @property
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.files)
+
+    def records(self) -> Iterator[Record]:
+        for path in self.files:
+            yield from read_file(path)
+        if self.hub_stream is not None:
+            for number, row in enumerate(self.hub_stream, 1):
+                yield record_of(self.spec, number, row)
+
+    def content_digest(self) -> str:
+        """Of each file's size, start and end, so that it is quick on any file."""
+        digest = hashlib.sha256(b"" if self.files else self.spec.encode())
+        share = max(_HASHED_BYTES // max(len(self.files), 1), 1 << 12)
+        for path in self._all_files():
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                digest.update(b"%d:%s" % (size, file.read(share)))
+                file.seek(max(size - share, file.tell()))
+                digest.update(file.read())
+        return digest.hexdigest()
+
+    def version(self) -> list[object]:
+        """Changes whenever a file does."""
+        stamps = [(str(path.resolve()), path.stat().st_mtime_ns) for path in self._all_files()]
+        return [self.spec, stamps, self.content_digest()]
+
+    def _all_files(self) -> list[Path]:
+        tokens = [path.with_suffix(".bin") for path in self.files if path.suffix == ".idx"]
+        return [*self.files, *tokens]
+
+
+def find_sources(specs: Sequence[str], flag: str, *, streaming: bool = False) -> list[Source]:
+    sources: list[Source] = []
+    for spec in specs:
+        source = _find_source(spec, flag, streaming)
+        name, copies = source.name, 1
+        while any(name == other.name for other in sources):
+            copies += 1
+            name = f"{source.name}_{copies}"
+        sources.append(replace(source, name=name))
+    return sources
+
+
+def _find_source(spec: str, flag: str, streaming: bool) -> Source:
+    rows = None
+    if not Path(spec).exists() and (sampled := re.fullmatch(r"(.+)#([^#/]*)", spec)):
+        if not sampled[2].isdecimal() or not int(sampled[2]):
+            raise UserError(f"{flag} {spec}: # must be followed by a number of rows, 1 or more.")
+        spec, rows = sampled[1], int(sampled[2])
+    if not spec.strip():
+        raise UserError(f"{flag} is empty: give a file, a folder, a glob or a hub name.")
+    path = Path(spec).expanduser()
+    if files := _local_files(path, f"{flag} {spec}"):
+        return Source(spec, _name_of(path), files, rows)
+
+    hub = _HUB_NAME.fullmatch(spec)
+    looks_local = container_of(path) in (*READERS, ".bin", ".idx") or path.parent.is_dir()
+    if hub and not looks_local:
+        return replace(_hub_source(hub, flag, streaming), rows=rows)
+    beside = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    raise UserError(f"{flag} {spec}: no such file or folder.{did_you_mean(str(path), beside)}")
+
+
+def _local_files(path: Path, given: str) -> tuple[Path, ...]:
+    index = Path(f"{path}.idx")  # Megatron names a pair by its prefix
+    if path.is_dir():
+        files = _data_files(_walk(path))
+    elif path.is_file():
+        if container_of(path) not in (*READERS, ".bin", ".idx"):
+            raise UserError(f"{given}: unknown kind of file. Plait reads {_CONTAINERS}.")
+        files = [path.with_suffix(".idx") if path.suffix == ".bin" else path]
+    elif path.exists():
+        raise UserError(f"{given}: a pipe or device can be read only once. Save it to a file.")
+    elif index.is_file():
+        files = [index]
+    elif matches := [Path(match) for match in glob.glob(str(path), recursive=True)]:  # noqa: PTH207
+        files = _data_files(
+            file for match in matches for file in (_walk(match) if match.is_dir() else [match])
+        )
+    else:
+        return ()
+
+    if not files:
+        raise UserError(f"{given}: no data file there. Plait reads {_CONTAINERS}.")
+    indexes = [file for file in files if file.suffix == ".idx"]
+    if indexes and len(files) > 1:
+        raise UserError(f"{given}: name each .bin/.idx pair on its own, such as {indexes[0]}.")
+    for file in (*files, *(index.with_suffix(".bin") for index in indexes)):
+        if not os.access(file, os.R_OK):
+            cause = "permission denied" if file.exists() else "no such file"
+            raise UserError(f"{given}: cannot read {file}: {cause}.")
+    return tuple(files)
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    if (folder / "dataset_dict.json").exists():
+        raise UserError(f"{folder} holds several splits: name one, such as {folder / 'train'}.")
+    for path in folder.iterdir():
+        if not path.name.startswith((".", "__")):
+            yield from _walk(path) if path.is_dir() else [path]
+
+
+def _data_files(paths: Iterable[Path]) -> list[Path]:
+    return sorted(
+        {
+            path
+            for path in paths
+            if container_of(path) in (*READERS, ".idx")
+            and not _NOT_DATA.fullmatch(path.name.lower())
+        }
+    )
+
+
+def _name_of(path: Path) -> str:
+    while set(path.name) & set("*?[") and not path.exists():
+        path = path.parent
+    name = path.absolute().name
+    if not path.is_dir():
+        name = re.sub(r"\.[A-Za-z]+(\.(gz|zstd?))?$", "", name)
+    return re.sub(r"[^\w-]+", "_", name).strip("_")[:40] or "data"
+
+
+def _hub_source(hub: re.Match[str], flag: str, streaming: bool) -> Source:
+    spec, (repository, subset, split) = hub[0], hub.groups()
+    missing = f"{flag} {spec}: no such file or folder, and"
+    try:
+        import datasets
+    except ImportError:
+        raise UserError(
+            f"{missing} hub data sets need an extra: pip install 'plait[datasets]'."
+        ) from None
+    try:
+        rows = datasets.load_dataset(
+            repository, subset or None, split=split or "train", streaming=streaming
+        )
+    except Exception as error:  # it has no common base class for its failures
+        raise UserError(f"{missing} loading it from the hub failed: {error}") from None
+    name = re.sub(r"[^\w-]+", "_", spec.split("/")[1])[:40]
+    if streaming:
+        return Source(spec, name, hub_stream=rows)
+    return Source(spec, name, tuple(Path(file["filename"]) for file in rows.cache_files))
