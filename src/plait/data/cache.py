@@ -47,7 +47,7 @@ def cache_folder() -> Path:
 def load_tokenised(
     source: Source, encoder: Encoder, settings: DataSettings, show_progress: bool
 ) -> Tokenised:
-    key = [_code_version(), source.version()]
+    key: list[object] = [_code_version(), source.version()]
     if not source.is_indexed:
         key += [encoder.identity, encoder.vocab_size, settings.strict]
     folder = cache_folder() / f"{source.name}-{digest_of(key)[:24]}"
@@ -85,8 +85,8 @@ def digest_of(value: object) -> str:
 def _code_version() -> str:
     """Tokens depend on the code that reads and renders rows, too."""
     package = Path(__file__).parent
-    names = ("cache", "conversation", "encode", "records", "rows", "template", "readers/*")
-    files = sorted(path for name in names for path in package.glob(f"{name}.py"))
+    names = "cache conversation corpus encode readers/* records render rows template"
+    files = sorted(path for name in names.split() for path in package.glob(f"{name}.py"))
     code = [path.read_text(encoding="utf-8") for path in files]
     return digest_of([code, *map(version, ("plait", "transformers", "tokenizers"))])
 
@@ -179,7 +179,7 @@ def _encode_all(source: Source, encoder: Encoder, processes: int) -> Iterator[tu
     kind = encoder.kind_of(source.records())
     pool: Executor
     if processes == 1:
-        # The tokenizer has its own threads and frees the GIL: one chunk renders while one tokenises.
+        # The tokenizer has its own threads and frees the GIL, so the next chunk renders meanwhile.
         pool, encode = ThreadPoolExecutor(2), encoder.encode
     else:
         context = multiprocessing.get_context("spawn")

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from plait.data.records import BadRow, parse_json
+from plait.data.records import BadRow, Fractional, parse_json
 from plait.errors import did_you_mean
 
 Message = dict[str, Any]
@@ -42,6 +42,8 @@ class Conversation:
 def as_text(value: Any, what: str) -> str:
     if isinstance(value, str):
         return value
+    if isinstance(value, Fractional):
+        return value.spelling
     if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)):
         return json.dumps(value)
     if hasattr(value, "isoformat") or hasattr(value, "quantize"):  # dates and decimals in Parquet
@@ -96,10 +98,10 @@ def _add_turn(conversation: Conversation, turn: dict[str, Any]) -> None:
     if role == "assistant":
         if calls := turn.get("tool_calls") or turn.get("function_call"):
             more["tool_calls"] = _calls_of(calls)
-        if key := next((key for key in _REASONING if turn.get(key)), None):
+        if spelling := next(filter(turn.get, _REASONING), None):
             # Templates read one name or the other.
-            more["reasoning_content"] = more["thinking"] = as_text(turn[key], f"`{key}`")
-    elif weight and role != "assistant" and ("loss" in turn or "loss_scale" in turn):
+            more["reasoning_content"] = more["thinking"] = as_text(turn[spelling], "the reasoning")
+    elif weight and ("loss" in turn or "loss_scale" in turn):
         raise BadRow("only assistant turns can be given a loss. --loss_scale all learns every turn")
     if content is None and not more.keys() & {"tool_calls", "reasoning_content"}:
         raise BadRow("no `content` or `value`")

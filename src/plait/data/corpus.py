@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,8 @@ from plait.batch import Example
 
 Positions = NDArray[np.int64]
 
+_MAX_COLUMNS = 1000
+
 
 @dataclass
 class Tally:
@@ -21,7 +24,7 @@ class Tally:
     kind: str = ""  # conversations, text or token ids
     largest_id: int = 0
     formats: Counter[str] = field(default_factory=Counter)
-    unused_columns: list[str] = field(default_factory=list)
+    columns: dict[str, bool] = field(default_factory=dict)  # whether each one was used
     notes: Counter[str] = field(default_factory=Counter)  # how many rows each one is about
     bad_rows: int = 0
     first_errors: list[str] = field(default_factory=list)
@@ -30,14 +33,16 @@ class Tally:
         self.kind = self.kind or other.kind
         self.largest_id = max(self.largest_id, other.largest_id)
         self.formats += other.formats
-        self.unused_columns = list(dict.fromkeys(self.unused_columns + other.unused_columns))[:12]
+        self.columns = dict(islice((self.columns | other.columns).items(), _MAX_COLUMNS))
         self.notes += other.notes
         self.bad_rows += other.bad_rows
         self.first_errors = (self.first_errors + other.first_errors)[:3]
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Tally:
-        return cls(**values | {key: Counter(values[key]) for key in ("formats", "notes")})
+        tally = cls(**values)
+        tally.formats, tally.notes = Counter(tally.formats), Counter(tally.notes)
+        return tally
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import commonprefix
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,8 +18,9 @@ from plait.config.data import DataSettings
 from plait.data.conversation import Conversation
 from plait.data.corpus import Corpus, Tally
 from plait.data.records import BadRow, ContentError, Passage, Record, is_valid_text
-from plait.data.rows import Row, Tokens, read_row
-from plait.data.template import ChatTemplate
+from plait.data.render import render
+from plait.data.rows import Row, Tokens, checked_renames, read_row
+from plait.data.template import ChatTemplate, shared_length
 from plait.errors import UserError
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class Encoder:
         today: datetime.date,
     ) -> None:
         self.tokenizer, self.vocab_size, self._today = tokenizer, vocab_size, today
-        self._renames = tuple(settings.columns.items())
+        self._renames = checked_renames(settings.columns)
         self._strict, self._system = settings.strict, settings.system
         self._loss_scale = "all" if settings.stage == "pt" else settings.loss_scale
         self._backend = getattr(tokenizer, "backend_tokenizer", None)
@@ -143,14 +144,14 @@ class Encoder:
     def _prepare(self, record: Record, kind: str, tally: Tally) -> _Chat | Passage | Tokens:
         row, found = read_row(record, self._renames)
         self._check(row, kind)
-        prepared, notes = self._render(row) if isinstance(row, Conversation) else (row, ())
+        prepared, notes = self._render(row) if isinstance(row, Conversation) else (row, [])
         if not isinstance(prepared, Tokens) and not is_valid_text(prepared.text):
             raise BadRow("the text is not valid UTF-8, or has half of a \\u escape pair")
         if not isinstance(row, Passage) or row.first:
             tally.formats[found.name] += 1
         for note in notes:
             tally.notes[note] += 1
-        tally.unused_columns += [key for key in found.unused if key not in tally.unused_columns]
+        tally.columns |= found.usage
         return prepared
 
     def _check(self, row: Row, kind: str) -> None:
@@ -164,9 +165,9 @@ class Encoder:
                 f"token id {row.ids.max()} is outside the model's vocabulary of {self.vocab_size:,}"
             )
 
-    def _render(self, conversation: Conversation) -> tuple[_Chat, tuple[str, ...]]:
+    def _render(self, conversation: Conversation) -> tuple[_Chat, list[str]]:
         conversation.default_system(self._system)
-        rendering = self._template.render(conversation)
+        rendering = render(self._template, conversation)
         text, messages = rendering.text, conversation.messages
         learnt_from = 0
         if self._loss_scale.startswith("last_round"):
@@ -180,7 +181,7 @@ class Encoder:
             if weight is None:
                 # An empty answer is a gap in the data; learning it would teach silence.
                 said = message["content"].strip() or message.keys() - {"role", "content", "name"}
-                weight = float(bool(said) and index >= learnt_from or self._loss_scale == "all")
+                weight = float(self._loss_scale == "all" or (bool(said) and index >= learnt_from))
             if "ignore_empty_think" in self._loss_scale and (
                 empty := _EMPTY_THINKING.match(text, start, stop)
             ):
@@ -210,10 +211,10 @@ class Encoder:
         for start, stop, weight in chat.spans:
             if self._backend:
                 places, characters = range(len(ids)), encoding.token_to_chars
-                first = bisect_right(places, start, floor, key=lambda n: characters(n)[1])  # noqa: B023
+                first = bisect_right(places, start, floor, key=lambda n: characters(n)[1])
                 floor = bisect_left(places, (stop, stop), first, key=characters)
             else:  # a tokenizer written in Python has no offsets
-                first = max(floor, len(commonprefix([ids, self._ids_of(chat.text[:start])])))
+                first = max(floor, shared_length(ids, self._ids_of(chat.text[:start])))
                 floor = min(len(ids), len(self._ids_of(chat.text[:stop])))
             spans.append((first, floor, weight))
         return ids, spans
@@ -245,4 +246,4 @@ def _fill_gaps(spans: list[WeightedSpan], length: int) -> list[WeightedSpan]:
 def _runs(weights: np.ndarray) -> list[WeightedSpan]:
     """The runs of equal weights that are not 0."""
     edges = np.flatnonzero(np.diff(weights, prepend=0, append=0)).tolist()
-    return [(a, b, weights[a]) for a, b in zip(edges, edges[1:], strict=False) if weights[a]]
+    return [(a, b, weights[a]) for a, b in pairwise(edges) if weights[a]]

@@ -58,7 +58,8 @@ def pack_whole(pieces: Positions, length: int) -> tuple[Positions, Positions]:
         order.append(waiting.popleft())
         room = length - lengths[order[-1]]
         # Bit n of `gaps` is set if some subset of the candidates leaves n tokens free.
-        gaps, history = 1 << room, []
+        gaps = 1 << room
+        history: list[int] = []
         while not gaps & 1:
             if len(history) == len(waiting):
                 # Look further only while everything seen so far would fit.

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING
 
+import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
@@ -15,6 +16,7 @@ from plait.batch import Sample
 from plait.config import Config, EvalConfig
 from plait.data.cache import digest_of, load_tokenised
 from plait.data.encode import CONVERSATIONS, Encoder
+from plait.data.packing import lengths_of
 from plait.data.report import (
     CLOSE,
     OPEN,
@@ -25,6 +27,7 @@ from plait.data.report import (
     show_example,
     warning,
 )
+from plait.data.rows import column_name
 from plait.data.samples import Sampler, Samples
 from plait.data.schedule import Batch, Cursor, Schedule
 from plait.data.sources import Source, find_sources
@@ -94,10 +97,20 @@ class Data:
             Text.assemble(("Example ", "bold"), f"({OPEN}learnt{CLOSE}): ", example),
         ]
 
+    def _has_short_windows(self) -> bool:
+        pieces = [account.samples.pieces for account in self.training if account.samples]
+        return any(np.median(lengths_of(some)) < self.max_length / 2 for some in pieces)
+
     def _warnings(self) -> Iterator[str]:
         config = self._config
-        kinds = {account.tally.kind for account in (*self.training, *self.validation)}
-        if CONVERSATIONS not in kinds:
+        tallies = [account.tally for account in (*self.training, *self.validation)]
+        seen = {column_name(column) for tally in tallies for column in tally.columns}
+        for column in config.columns:
+            if column_name(column) not in seen:
+                yield f"--columns renames {column!r}, which no row has."
+        if config.stage == "pt" and not config.packing and self._has_short_windows():
+            yield "most documents are shorter than --max_length. --packing true fills every window."
+        if all(tally.kind != CONVERSATIONS for tally in tallies):
             for flag in ("system", "loss_scale"):
                 if getattr(config, flag) not in (None, "default", "all"):
                     yield f"--{flag} has no effect, since the data holds no conversations."
@@ -205,7 +218,8 @@ class _Loader:
         if train:
             if len(held_out) and not len(rows):
                 raise UserError(
-                    f"{source.spec}: --split_dataset_ratio {held_out_share} leaves no row to train on."
+                    f"{source.spec}: --split_dataset_ratio leaves no row to train on. "
+                    "Lower it, or give --val_dataset."
                 )
             samples = sampler.samples(corpus, rows, tally.kind, index, pack=self._config.packing)
             self.training.append(Account(source, tally, samples.counts, samples))

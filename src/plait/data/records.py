@@ -11,8 +11,6 @@ MAX_ROW_CHARACTERS = 16_000_000
 MAX_NESTING = 64
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-# Raw tabs and newlines inside a string can mean one thing only.
-JSON_DECODER = json.JSONDecoder(strict=False)
 
 
 class BadRow(Exception):
@@ -53,9 +51,29 @@ def is_valid_text(text: str) -> bool:
     return text.isascii() or not _SURROGATE.search(text)
 
 
+class Fractional(float):
+    """A JSON number that keeps its spelling, so that as text 1.50 does not become 1.5."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+
+def _object_of(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    found = dict(pairs)
+    if len(found) < len(pairs):
+        for key, value in pairs:
+            if found[key] is not value and found[key] != value:
+                raise BadRow(f"the key {key!r} comes twice, with different values. Remove one")
+    return found
+
+
+# Not strict: a raw tab or newline inside a string can mean one thing only.
+_DECODER = json.JSONDecoder(strict=False, parse_float=Fractional, object_pairs_hook=_object_of)
+
+
 def parse_json(text: str, what: str = "the row") -> Any:
     try:
-        value = JSON_DECODER.decode(text)
+        value = _DECODER.decode(text)
     except RecursionError:
         raise BadRow(TOO_DEEP) from None
     except json.JSONDecodeError as error:

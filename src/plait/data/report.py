@@ -61,7 +61,9 @@ def check_usable(account: Account, max_length: int) -> None:
     causes = list(_losses(account, max_length)) or ["it has no rows"]
     hints = account.tally.first_errors[:1]
     if account.counts[TOO_LONG]:
-        hints.append("Raise --max_length, or set --truncation_strategy.")
+        longest = 0 if account.samples is None else lengths_of(account.samples.rows).max()
+        size = f" (the longest row has {longest:,} tokens)" if longest else ""
+        hints.append(f"Raise --max_length{size}, or set --truncation_strategy.")
     elif account.counts[NOTHING_TO_LEARN]:
         hints.append("A row needs an answer or text, with a weight above 0, within --max_length.")
     part = " in its held-out rows" if account.held_out else ""
@@ -107,12 +109,19 @@ def describe(account: Account, label: str, max_length: int, packed: bool) -> Ite
     )
     if account.held_out:
         return
-    if tally.unused_columns:
-        yield Text(f"  unused columns: {_visible(', '.join(tally.unused_columns))}", "dim")
+    if unused := [column for column, used in tally.columns.items() if column and not used]:
+        yield Text(f"  unused columns: {_some(unused)}", "dim")
+    if skipped := [path.name for path in account.source.skipped]:
+        yield warning(f"left out files of unknown kinds: {_some(skipped)}")
     for note, count in tally.notes.items():
         yield warning(f"in {plural(count, 'row')}, {note}.")
     for error in tally.first_errors:
         yield warning(f"skipped {_visible(error)}")
+
+
+def _some(names: list[str]) -> str:
+    more = f" and {len(names) - 8:,} more" if len(names) > 8 else ""
+    return _visible(", ".join(names[:8])) + more
 
 
 def warning(message: str) -> Text:

@@ -11,7 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plait.data.conversation import Conversation, add_turns, as_list, as_text, kind_of, tools_of
-from plait.data.records import NOT_UTF8, BadRow, Passage, Record, is_valid_text, parse_json
+from plait.data.records import (
+    NOT_UTF8,
+    BadRow,
+    Fractional,
+    Passage,
+    Record,
+    is_valid_text,
+    parse_json,
+)
+from plait.errors import UserError, did_you_mean
 
 _TURNS = ("messages", "conversations", "conversation")
 _QUERIES = ("query", "prompt", "question", "problem")
@@ -42,14 +51,25 @@ class Format:
     name: str
     read: Callable[[dict[str, Any]], Row]
     columns: dict[str, str]  # what `read` calls it: its key in the row
-    unused: tuple[str, ...] = ()
+    usage: dict[str, bool]  # whether each key of the row is read, or was set aside on purpose
 
 
-_PLAIN_TEXT = Format("plain text", lambda row: Passage(row["text"]), {})
+_PLAIN_TEXT = Format("plain text", lambda row: Passage(row["text"]), {}, {})
 
 
 def column_name(spelt: str) -> str:
     return re.sub(r"[\s-]+", "_", spelt.strip().strip("\ufeff\u200b").lower())
+
+
+def checked_renames(columns: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
+    for old, new in columns.items():
+        if new != "_" and column_name(new) not in KNOWN_COLUMNS:
+            hint = did_you_mean(new, KNOWN_COLUMNS) or (
+                " Your column's name comes first. Plait's names include messages, query, response, "
+                "system and text, and _ sets a column aside."
+            )
+            raise UserError(f"--columns renames {old!r} to {new!r}, which is never read.{hint}")
+    return tuple(columns.items())
 
 
 def read_row(record: Record, renames: tuple[tuple[str, str], ...]) -> tuple[Row, Format]:
@@ -64,11 +84,11 @@ def read_row(record: Record, renames: tuple[tuple[str, str], ...]) -> tuple[Row,
         row = parse_json(row)
     if not isinstance(row, dict):
         raise BadRow(f"a row must be an object with named columns, not {kind_of(row)}")
-    # Tables, and Parquet files of mixed formats, fill the columns that a row lacks.
+    # Parquet fills the columns that a row lacks with null, and pandas with NaN.
     filled = tuple(key for key, value in row.items() if value is not None and value == value)
     found = _detect(filled, renames)
-    for key in found.unused:
-        if key.lower() in _MEDIA and row[key] not in ("", []):
+    for key, used in found.usage.items():
+        if not used and key.lower() in _MEDIA and row[key] not in ("", []):
             raise BadRow(
                 f"`{key}` holds media, and Plait trains on text only. To train without it, "
                 f"""pass --columns '{{"{key}": "_"}}'"""
@@ -92,7 +112,7 @@ def _detect(keys: tuple[str, ...], renames: tuple[tuple[str, str], ...]) -> Form
     def format_of(name: str, read: Callable[[Any], Row], **roles: str | None) -> Format:
         columns = {role: key for role, key in roles.items() if key is not None}
         used = {*columns.values(), *(key for key in keys if column_name(key) in set_aside)}
-        return Format(name, read, columns, tuple(key for key in keys if key not in used))
+        return Format(name, read, columns, {key: key in used for key in keys})
 
     set_aside = {column_name(old) for old, new in renames if new == "_"}
     if ids := one_of("input_ids"):
@@ -174,6 +194,8 @@ def _read_exchange(row: dict[str, Any]) -> Row:
     else:
         parts = [as_text(row[part], "the question") for part in ("query", "context") if part in row]
         conversation.add("user", "\n".join(part for part in parts if part.strip()))
+        if not conversation.messages[-1]["content"]:
+            raise BadRow("the question is empty")
     if _is_turns(row["response"]):
         add_turns(conversation, row["response"], "completion")
     else:
@@ -221,7 +243,7 @@ def _read_tokens(row: dict[str, Any]) -> Row:
 
 def _numbers(value: Any, what: str, *, whole: bool = False, length: int | None = None) -> Any:
     items = as_list(value, what)
-    allowed = {int} if whole else {int, float, bool}
+    allowed = {int} if whole else {int, float, Fractional, bool}
     if not set(map(type, items)) <= allowed:
         odd = json.dumps(next(item for item in items if type(item) not in allowed), default=str)
         raise BadRow(f"{what} must hold {'whole ' if whole else ''}numbers, not {odd[:40]}")

@@ -4,7 +4,7 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
 _NOT_DATA = re.compile(
     r"(readme|license)(\..*)?|(dataset_(infos?|dict)|state)\.json|cache-.*\.arrow"
 )
+_HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _HASHED_BYTES = 1 << 24
 _CONTAINERS = f"{' '.join(READERS)} (also as .gz or .zst), and Megatron's .bin with .idx"
 
@@ -32,6 +33,7 @@ class Source:
     name: str
     files: tuple[Path, ...] = ()
     rows: int | None = None  # the N of #N
+    skipped: tuple[Path, ...] = ()  # files of unknown kinds in its folder or glob
     hub_stream: Any = None  # in place of files, for a hub data set that is not downloaded
 
     @property
@@ -96,8 +98,9 @@ def _find_source(spec: str, flag: str, streaming: bool) -> Source:
     if not spec.strip():
         raise UserError(f"{flag} is empty: give a file, a folder, a glob or a hub name.")
     path = Path(spec).expanduser()
-    if files := _local_files(path, f"{flag} {spec}"):
-        return Source(spec, _name_of(path), files, rows)
+    if (found := _local_files(path, f"{flag} {spec}")) is not None:
+        files, skipped = _sort_out(found, f"{flag} {spec}")
+        return Source(spec, _name_of(path), files, rows, skipped)
 
     hub = _HUB_NAME.fullmatch(spec)
     looks_local = container_of(path) in (*READERS, ".bin", ".idx") or path.parent.is_dir()
@@ -107,27 +110,54 @@ def _find_source(spec: str, flag: str, streaming: bool) -> Source:
     raise UserError(f"{flag} {spec}: no such file or folder.{did_you_mean(str(path), beside)}")
 
 
-def _local_files(path: Path, given: str) -> tuple[Path, ...]:
-    index = Path(f"{path}.idx")  # Megatron names a pair by its prefix
+def _local_files(path: Path, given: str) -> list[Path] | None:
     if path.is_dir():
-        files = _data_files(_walk(path))
-    elif path.is_file():
-        if container_of(path) not in (*READERS, ".bin", ".idx"):
-            raise UserError(f"{given}: unknown kind of file. Plait reads {_CONTAINERS}.")
-        files = [path.with_suffix(".idx") if path.suffix == ".bin" else path]
-    elif path.exists():
+        files = list(filter(_may_be_data, _walk(path)))
+        _refuse_mixed_splits(path, files, given)
+        return files
+    if path.is_file():
+        return [path.with_suffix(".idx") if path.suffix == ".bin" else path]
+    if path.exists():
         raise UserError(f"{given}: a pipe or device can be read only once. Save it to a file.")
-    elif index.is_file():
-        files = [index]
-    elif matches := [Path(match) for match in glob.glob(str(path), recursive=True)]:  # noqa: PTH207
-        files = _data_files(
-            file for match in matches for file in (_walk(match) if match.is_dir() else [match])
-        )
-    else:
-        return ()
+    if (index := Path(f"{path}.idx")).is_file():  # Megatron names a pair by its prefix
+        return [index]
+    matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
+    inside = {file for match in matches for file in (_walk(match) if match.is_dir() else [match])}
+    return list(filter(_may_be_data, inside)) if inside else None
 
+
+def _walk(folder: Path) -> Iterator[Path]:
+    try:
+        paths = [path for path in folder.iterdir() if not path.name.startswith((".", "__"))]
+    except OSError as error:
+        raise UserError(f"Cannot list {folder}: {error.strerror}.") from None
+    for path in paths:
+        yield from _walk(path) if path.is_dir() else [path]
+
+
+def _may_be_data(path: Path) -> bool:
+    has_index = path.suffix == ".bin" and path.with_suffix(".idx").exists()
+    return not has_index and not _NOT_DATA.fullmatch(path.name.lower())
+
+
+def _refuse_mixed_splits(folder: Path, files: list[Path], given: str) -> None:
+    """Reading such a folder whole would train on its test set."""
+    words = {file: re.findall("[a-z]+", str(file.relative_to(folder)).lower()) for file in files}
+    training = [file for file in sorted(files) if "train" in words[file]]
+    others = [file for file in sorted(files) if "train" not in words[file]]
+    held_out = [file for file in others if set(words[file]) & set(_HELD_OUT_SPLITS)]
+    if training and held_out:
+        raise UserError(
+            f"{given} holds several splits, such as {training[0]} and {held_out[0]}. "
+            "Name one split's file or folder, or give a glob."
+        )
+
+
+def _sort_out(paths: list[Path], given: str) -> tuple[tuple[Path, ...], tuple[Path, ...]]:
+    """The files to read, in order of their names, and those of unknown kinds."""
+    files = sorted(path for path in paths if container_of(path) in (*READERS, ".idx"))
     if not files:
-        raise UserError(f"{given}: no data file there. Plait reads {_CONTAINERS}.")
+        raise UserError(f"{given}: no file of a known kind. Plait reads {_CONTAINERS}.")
     indexes = [file for file in files if file.suffix == ".idx"]
     if indexes and len(files) > 1:
         raise UserError(f"{given}: name each .bin/.idx pair on its own, such as {indexes[0]}.")
@@ -135,26 +165,7 @@ def _local_files(path: Path, given: str) -> tuple[Path, ...]:
         if not os.access(file, os.R_OK):
             cause = "permission denied" if file.exists() else "no such file"
             raise UserError(f"{given}: cannot read {file}: {cause}.")
-    return tuple(files)
-
-
-def _walk(folder: Path) -> Iterator[Path]:
-    if (folder / "dataset_dict.json").exists():
-        raise UserError(f"{folder} holds several splits: name one, such as {folder / 'train'}.")
-    for path in folder.iterdir():
-        if not path.name.startswith((".", "__")):
-            yield from _walk(path) if path.is_dir() else [path]
-
-
-def _data_files(paths: Iterable[Path]) -> list[Path]:
-    return sorted(
-        {
-            path
-            for path in paths
-            if container_of(path) in (*READERS, ".idx")
-            and not _NOT_DATA.fullmatch(path.name.lower())
-        }
-    )
+    return tuple(files), tuple(sorted(set(paths) - set(files)))
 
 
 def _name_of(path: Path) -> str:
@@ -176,12 +187,18 @@ def _hub_source(hub: re.Match[str], flag: str, streaming: bool) -> Source:
             f"{missing} hub data sets need an extra: pip install 'plait[datasets]'."
         ) from None
     try:
-        rows = datasets.load_dataset(
-            repository, subset or None, split=split or "train", streaming=streaming
-        )
+        splits = datasets.load_dataset(repository, subset or None, streaming=streaming)
     except Exception as error:  # it has no common base class for its failures
         raise UserError(f"{missing} loading it from the hub failed: {error}") from None
-    name = re.sub(r"[^\w-]+", "_", spec.split("/")[1])[:40]
+    usual = ("train",) if flag == "--dataset" else _HELD_OUT_SPLITS
+    if not (
+        split := next((name for name in ([split] if split else usual) if name in splits), None)
+    ):
+        raise UserError(
+            f"{flag} {spec}: its splits are {', '.join(splits)}. "
+            f"Name one, as in {repository}:{subset or ''}:{next(iter(splits))}."
+        )
+    rows, name = splits[split], re.sub(r"[^\w-]+", "_", spec.split("/")[1])[:40]
     if streaming:
         return Source(spec, name, hub_stream=rows)
     return Source(spec, name, tuple(Path(file["filename"]) for file in rows.cache_files))

@@ -135,7 +135,7 @@ class StreamSchedule:
         self._streams, self._config = streams, config
         self.total_steps = config.train_iters
         sizes = [stream.source.size for stream in streams]
-        # Without weights, larger files are drawn from more often, so that all end at about one time.
+        # Without weights, larger sets are drawn from more often, so that all end about together.
         self._shares = config.interleave_prob or (sizes if all(sizes) else [1] * len(sizes))
 
     def batches(self, cursor: Cursor | None) -> Iterator[Batch]:

@@ -36,7 +36,7 @@ _FOREIGN = "plait_template_is_foreign"  # on the tokenizer, so that it survives 
 def load_tokenizer(
     folder: Path, *, trust_remote_code: bool = False, chat_template: str | None = None
 ) -> PreTrainedTokenizerBase:
-    """The tokenizer in a local folder. `chat_template` is a .jinja file to use in place of its own."""
+    """The tokenizer in a local folder. `chat_template` is a .jinja file to use instead."""
     from transformers import AutoTokenizer
 
     template = None if chat_template is None else _read_template(Path(chat_template).expanduser())

@@ -106,4 +106,4 @@ def _row_of(names: list[str], cells: list[str], separator: str) -> dict[str, str
             f"the row has {len(cells)} cells and the header has {named}. "
             f"A cell that holds {separator!r} or a line break needs quotes around it"
         )
-    return {name: cell for name, cell in zip(names, cells, strict=False) if name and cell}
+    return {name: cell for name, cell in zip(names, cells, strict=False) if name}

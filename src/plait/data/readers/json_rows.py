@@ -8,7 +8,6 @@ from typing import Any, TextIO
 
 from plait.data.readers.text import open_text
 from plait.data.records import (
-    JSON_DECODER,
     MAX_ROW_CHARACTERS,
     TOO_DEEP,
     TOO_LONG,
@@ -19,6 +18,7 @@ from plait.data.records import (
 )
 
 _READ = 1 << 20
+_DECODER = json.JSONDecoder(strict=False)  # only finds where a row ends
 _PADDING = " \t\n\ufeff\x1a"  # files that were joined with `cat` have marks in the middle
 _NOT_PADDING = re.compile(f"[^{_PADDING}]")
 _WRAPPER = re.compile(r'\{\s*"(?:data|rows|records|items|examples|train)"\s*:\s*(?=\[\s*\{)')
@@ -85,7 +85,7 @@ class _Scanner:
     def _end_of_value(self) -> int:
         while True:
             try:
-                return JSON_DECODER.raw_decode(self._text, self._position)[1]
+                return _DECODER.raw_decode(self._text, self._position)[1]
             except RecursionError:
                 raise self._error(TOO_DEEP) from None
             except json.JSONDecodeError as error:
