@@ -1,0 +1,1 @@
+"""Models, adapters and resume state on disk."""

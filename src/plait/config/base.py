@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
@@ -94,6 +94,10 @@ class Settings(BaseModel):
         return (
             f"--{name} {spell(problem['input'])}: {message.replace('Input should be', 'expected')}"
         )
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some settings changed."""
+        return type(self)(**(self.model_dump(exclude_unset=True) | changes))
 
     def notices(self) -> Iterator[str]:
         """One line for each flag that was changed and has no effect."""

@@ -1,6 +1,6 @@
 """The settings of each command, put together from the groups."""
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -31,21 +31,20 @@ class Config(
             return self.lr
         return 1e-4 if self.tuner_type == "lora" else 1e-5
 
+    @property
+    def decoupled_floor(self) -> float:
+        return self.min_lr if self.decoupled_min_lr is None else self.decoupled_min_lr
+
     @model_validator(mode="after")
     def _check_learning_rates(self) -> Self:
         if self.min_lr > self.peak_lr:
             raise ValueError(f"--min_lr {self.min_lr} is above --lr {self.peak_lr}.")
-        floor = self.min_lr if self.decoupled_min_lr is None else self.decoupled_min_lr
-        if self.decoupled_lr is not None and floor > self.decoupled_lr:
+        if self.decoupled_lr is not None and self.decoupled_floor > self.decoupled_lr:
             raise ValueError(
-                f"--decoupled_lr {self.decoupled_lr} is below its minimum, {floor}: "
+                f"--decoupled_lr {self.decoupled_lr} is below its minimum, {self.decoupled_floor}: "
                 "set --decoupled_min_lr."
             )
         return self
-
-    def replace(self, **changes: Any) -> Self:
-        """A checked copy with some settings changed."""
-        return type(self)(**(self.model_dump(exclude_unset=True) | changes))
 
     def run_definition(self) -> dict[str, Any]:
         return super().run_definition() | {"lr": self.peak_lr}
@@ -60,6 +59,7 @@ class VerifySettings(Settings):
 
     tiny: bool = setting(False, "shrink the model, keeping its structure, with random weights")
     verify_steps: int = setting(3, "steps to compare", ge=1)
+    all_tensors: bool = setting(False, "list every tensor's difference, not only the largest")
     tolerance: float | None = setting(
         None, "the largest relative difference that passes; unset, by dtype", gt=0
     )
@@ -74,6 +74,7 @@ class ChatSettings(Settings):
 
     prompt: list[str] = setting([], "answer each of these on its own, and exit")
     system: str | None = setting(None, "the system prompt; unset, the one used in training")
+    stage: Literal["sft", "pt"] = setting("sft", "pt continues the text, with no chat template")
     max_new_tokens: int = setting(512, "the most tokens in an answer", ge=1)
     temperature: float = setting(0.0, "0 always takes the likeliest token", ge=0)
     top_p: float = setting(1.0, "sample among the likeliest tokens with this mass", gt=0, le=1)

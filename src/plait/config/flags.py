@@ -139,7 +139,8 @@ def _read_file(
         raise UserError(f"{path}: expected lines of the form `flag: value`.")
 
     settings: dict[str, Any] = {}
-    for key, _ in yaml.compose(content, yaml.SafeLoader).value:
+    mapping: Any = yaml.compose(content, yaml.SafeLoader)  # keeps lines and repeated keys
+    for key, _ in mapping.value:
         place, name = f"{path}:{key.start_mark.line + 1}", str(key.value).replace("-", "_")
         if name in settings:
             raise UserError(f"{place}: {name} is set twice.")

@@ -1,0 +1,5 @@
+"""One decoder, built from a spec; families translate Hugging Face configs into specs."""
+
+from plait.models.layers.norm import LayerNorm, RMSNorm
+
+__all__ = ["LayerNorm", "RMSNorm"]

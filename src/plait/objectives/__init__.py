@@ -1,0 +1,1 @@
+"""Objectives turn the model's final states into a loss and metrics."""

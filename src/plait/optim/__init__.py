@@ -1,0 +1,1 @@
+"""The update: parameter groups, schedules, clipping and loss scaling."""

@@ -1,0 +1,1 @@
+"""Ranks, and how tokens, weights and layers are divided among them."""

@@ -1,0 +1,1 @@
+"""The engine, and the commands' work on top of it."""

@@ -1,0 +1,1 @@
+"""Layer kinds. Each owns its maths, sharding, initialisation and FLOP count."""

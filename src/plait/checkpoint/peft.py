@@ -1,0 +1,165 @@
+"""LoRA adapters in PEFT's format."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.checkpoint.files import list_tensors, read_json
+from plait.checkpoint.weights import LinkedTensors, Stored, tied_copies_differ
+from plait.errors import UserError
+from plait.models.blueprint import EMBEDDING, Blueprint
+from plait.models.lora import LoraPlan, factor_links
+from plait.models.names import Link, tensors_of
+from plait.parallel.sharding import Box, TensorSource
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+_PREFIX = "base_model.model."
+
+# Settings that change what an adapter computes, unless they are empty or false.
+_UNSUPPORTED = (
+    "alora_invocation_tokens",
+    "alpha_pattern",
+    "layer_replication",
+    "lora_bias",
+    "rank_pattern",
+    "target_parameters",
+    "trainable_token_indices",
+    "use_dora",
+    "use_qalora",
+)
+# Ways to start an adapter that also change the base weights, which the files do not record.
+_BASE_CHANGING_STARTS = ("pissa", "olora", "corda", "loftq", "lora_ga")
+
+
+def in_peft_files(links: Sequence[Link]) -> list[Link]:
+    return [replace(link, name=_PREFIX + link.name) for link in links]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    folder: Path
+    config: dict[str, Any]
+    stored: Stored
+
+    @classmethod
+    def open(cls, folder: Path) -> "Adapter":
+        path = folder / CONFIG_FILE
+        config = read_json(path)
+        if config.get("peft_type") != "LORA":
+            raise UserError(f"{path}: peft_type is {config.get('peft_type')}, and not LORA.")
+        refused = [key for key in _UNSUPPORTED if config.get(key)]
+        if config.get("bias", "none") != "none":
+            refused.append("bias")
+        if str(config.get("init_lora_weights")).lower().startswith(_BASE_CHANGING_STARTS):
+            refused.append("init_lora_weights")
+        if refused:
+            raise UserError(
+                f"{path}: {refused[0]} {config[refused[0]]} is not supported. "
+                "Merge the adapter with PEFT, and give the result as --model."
+            )
+        for key in ("r", "lora_alpha"):
+            if not isinstance(config.get(key), int | float) or config[key] <= 0:
+                raise UserError(f"{path}: expected a positive number for {key}.")
+        weights = next((name for name in WEIGHT_FILES if (folder / name).exists()), WEIGHT_FILES[0])
+        return cls(folder, config, list_tensors(folder / weights))
+
+    def fit(self, base: Blueprint, dropout: float) -> Blueprint:
+        """The base model with this adapter. Its tensors say which modules it covers."""
+
+        def is_stored(link: Link) -> bool:
+            return _PREFIX + link.name in self.stored
+
+        if base.spec.tied:
+            # PEFT trains separate copies of a tied matrix, unless told otherwise.
+            tied = [link for link in base.model_tensors if link.parts == (EMBEDDING,)]
+            copies = in_peft_files([link for link in tied if is_stored(link)])
+            if len(copies) == 1 or tied_copies_differ(self.stored, copies):
+                base = base.untied()
+        plan = LoraPlan(
+            rank=self.config["r"],
+            alpha=self.config["lora_alpha"],
+            rslora=bool(self.config.get("use_rslora")),
+            dropout=dropout,
+            targets=tuple(link for link in base.linears if any(map(is_stored, factor_links(link)))),
+            saved=tuple(
+                link
+                for link in base.modules
+                if any(map(is_stored, tensors_of([link], base.parameters)))
+            ),
+        )
+        blueprint = base.with_lora(plan)
+        expected = {link.name for link in in_peft_files(blueprint.adapter_tensors)}
+        if unknown := sorted(self.stored.keys() - expected):
+            raise UserError(
+                f"{self.folder}: {unknown[0]} fits no linear layer or module of the model. "
+                "Check --model; LoRA on the embedding or the head is not supported."
+            )
+        if missing := sorted(expected - self.stored.keys()):
+            raise UserError(f"{self.folder}: the adapter lacks {missing[0]}.")
+        return blueprint
+
+    def tensors(self, blueprint: Blueprint) -> LinkedTensors:
+        return LinkedTensors(
+            self.stored, in_peft_files(blueprint.adapter_tensors), blueprint.shapes
+        )
+
+
+def adapter_config(blueprint: Blueprint, base_name: str, revision: str | None) -> dict[str, Any]:
+    plan = blueprint.lora
+    assert plan is not None
+    # Short names where they select the same modules, since serving tools expect them.
+    short = {link.name.rpartition(".")[2] for link in plan.targets}
+    by_short = [link for link in blueprint.linears if link.name.rpartition(".")[2] in short]
+    targets = short if len(by_short) == len(plan.targets) else {link.name for link in plan.targets}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base_name,
+        "revision": revision,
+        "r": plan.rank,
+        "lora_alpha": int(plan.alpha) if plan.alpha == int(plan.alpha) else plan.alpha,
+        "lora_dropout": plan.dropout,
+        "use_rslora": plan.rslora,
+        "target_modules": sorted(targets),
+        "modules_to_save": [link.name for link in plan.saved] or None,
+        "fan_in_fan_out": any(link.transposed for link in plan.targets),
+        "bias": "none",
+        "inference_mode": True,
+    }
+    if blueprint.spec.tied and EMBEDDING in blueprint.trained:
+        config["ensure_weight_tying"] = True
+    return config
+
+
+class MergedWeights:
+    """A TensorSource that adds an adapter to copies of the weights, in fp32."""
+
+    def __init__(self, weights: TensorSource, blueprint: Blueprint) -> None:
+        assert blueprint.lora is not None
+        self._weights, self._plan = weights, blueprint.lora
+        self._factors = {
+            f"{part}.weight": (factor_links(target)[0].parts[0], f"{part}.lora.b")
+            for target in self._plan.targets
+            for part in target.parts
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._weights
+
+    def read(self, name: str, box: Box) -> Tensor:
+        weight = self._weights.read(name, box)
+        if name not in self._factors:
+            return weight
+        (a_name, b_name), (rows, columns), rank = (
+            self._factors[name],
+            box,
+            slice(0, self._plan.rank),
+        )
+        a = self._weights.read(a_name, (rank, columns)).float()
+        b = self._weights.read(b_name, (rows, rank)).float()
+        return torch.addmm(weight.float(), b, a, alpha=self._plan.scale)

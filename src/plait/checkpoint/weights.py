@@ -1,0 +1,98 @@
+"""A Hugging Face folder's tensors, read under Plait's parameter names."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from plait.checkpoint.files import StoredTensor, list_tensors, read_json
+from plait.errors import UserError
+from plait.models.blueprint import EMBEDDING, Blueprint
+from plait.models.names import Link, Shapes
+from plait.parallel.sharding import Box
+
+Stored = Mapping[str, StoredTensor]
+
+# In order of preference: the single file, whose name with `.index.json` lists the shards.
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_OTHER_WEIGHTS = (
+    "*.safetensors*",
+    "*.bin",
+    "*.pt",
+    "*.pth",
+    "*.gguf",
+    "*.h5",
+    "*.onnx",
+    "*.msgpack",
+)
+
+
+def find_weights(folder: Path) -> Stored | None:
+    """None if the folder has no weights of any kind."""
+    for name in WEIGHT_FILES:
+        if (folder / name).exists():
+            return list_tensors(folder / name)
+        if (index := folder / f"{name}.index.json").exists():
+            files = sorted(set(read_json(index).get("weight_map", {}).values()))
+            return {name: t for file in files for name, t in list_tensors(folder / file).items()}
+    for pattern in _OTHER_WEIGHTS:
+        for path in folder.glob(pattern):
+            raise UserError(
+                f"{folder} has {path.name}, but no {WEIGHT_FILES[0]} or index of shards. "
+                "To start from random weights, add --from_scratch true."
+            )
+    return None
+
+
+class LinkedTensors:
+    """A TensorSource over stored tensors. Each link's name is the one in the file."""
+
+    def __init__(self, stored: Stored, links: Iterable[Link], shapes: Shapes) -> None:
+        self._stored, self._shapes = stored, shapes
+        self._links: dict[str, Link] = {}
+        for link in links:
+            tensor, expected = stored[link.name], link.shape(shapes)
+            if tensor.shape != expected:
+                raise UserError(
+                    f"{tensor.path}: {link.name} has the shape {list(tensor.shape)}, but the "
+                    f"model's config asks for {list(expected)}."
+                )
+            if not tensor.dtype.is_floating_point or tensor.dtype.itemsize < 2:
+                raise UserError(f"{tensor.path}: {link.name} is quantised, as {tensor.dtype}.")
+            for part in link.parts:
+                self._links.setdefault(part, link)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._links
+
+    def read(self, name: str, box: Box) -> Tensor:
+        link = self._links[name]
+        return link.cut(self._stored[link.name].read, name, box, self._shapes)
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._stored[self._links[name].name].dtype
+
+
+def stored_links(blueprint: Blueprint, stored: Stored) -> list[Link]:
+    """The model's tensors that the files have, under their names there."""
+    links = []
+    for link in blueprint.model_tensors:
+        spellings = (link.name, link.name.removeprefix(blueprint.family.base_prefix))
+        links += [replace(link, name=name) for name in dict.fromkeys(spellings) if name in stored]
+    return links
+
+
+def check_complete(blueprint: Blueprint, links: Sequence[Link], folder: Path) -> None:
+    found = {link.parts for link in links}
+    if missing := [link.name for link in blueprint.model_tensors if link.parts not in found]:
+        raise UserError(
+            f"{folder}: the weights lack {len(missing)} of the tensors that config.json asks for, "
+            f"such as {missing[0]}."
+        )
+
+
+def tied_copies_differ(stored: Stored, links: Sequence[Link]) -> bool:
+    copies = [stored[link.name] for link in links if link.parts == (EMBEDDING,)]
+    return len(copies) > 1 and not torch.equal(copies[0].read(), copies[1].read())

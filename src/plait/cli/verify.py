@@ -1,0 +1,60 @@
+"""`plait verify`."""
+
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from plait.cli.settings import read_settings
+from plait.config import VerifyConfig
+from plait.errors import UserError
+from plait.parallel.launch import count_ranks, run_on_ranks, started_by_torchrun
+from plait.parallel.layout import Layout
+
+if TYPE_CHECKING:
+    from plait.parallel.world import World
+    from plait.train.verification import Comparison
+
+_TENSORS_SHOWN = 10
+
+
+def run(command: str, flags: Sequence[str]) -> int:
+    config = read_settings(VerifyConfig, command, flags)
+    if not config.dataset:
+        raise UserError("--dataset is required: the data to take the steps on.")
+    ranks = count_ranks(config.nproc_per_node)
+    if ranks == 1 and config.nproc_per_node is None:
+        layout = Layout.of(config, ranks)
+        ranks = layout.model_ranks * layout.instances
+    if config.tiny and not started_by_torchrun():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a CPU takes any number of ranks
+    return 0 if run_on_ranks(_verify, ranks, config) else 1
+
+
+def _verify(world: "World", config: VerifyConfig) -> bool:
+    from plait.train.verification import verify
+
+    comparison = verify(world, config)
+    if world.is_main:
+        _show(comparison, config)
+    return world.broadcast(comparison.passed)
+
+
+def _show(comparison: "Comparison", config: VerifyConfig) -> None:
+    tensors = sorted(comparison.gradients.items(), key=lambda item: -item[1])
+    failing = sum(difference > comparison.tolerance for _, difference in tensors)
+    shown = tensors if config.all_tensors else tensors[: max(failing, _TENSORS_SHOWN)]
+    print(f"{comparison.layout} against one process, {comparison.steps} steps")
+    if config.attention_dropout or config.hidden_dropout or config.lora_dropout:
+        print("Dropout is off for this comparison, since its masks depend on the layout.")
+    print("largest relative difference")
+    for name, difference in [
+        ("loss", comparison.loss),
+        ("grad_norm", comparison.grad_norm),
+        *shown,
+    ]:
+        mark = "  <- past tolerance" if difference > comparison.tolerance else ""
+        print(f"  {difference:8.1e}  {name}{mark}")
+    if rest := tensors[len(shown) :]:
+        print(f"  {rest[0][1]:8.1e}  or less in the other {len(rest)} gradients")
+    verdict = "PASS" if comparison.passed else "FAIL"
+    print(f"{verdict}: {comparison.worst:.1e}, with a tolerance of {comparison.tolerance:.0e}")

@@ -1,0 +1,128 @@
+"""Causal attention within each document of a flat token stream.
+
+Queries are [tokens, heads, head_dim]; keys and values are [tokens, kv_heads, head_dim].
+"""
+
+import inspect
+from dataclasses import dataclass
+from functools import cache, cached_property
+from itertools import accumulate
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Queries that share one explicit mask, so that a mask's size is linear in the length.
+_QUERY_BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class Documents:
+    lengths: tuple[int, ...]
+    device: torch.device
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        offsets = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
+        return offsets.to(self.device, non_blocking=True)
+
+
+def plain_attention(
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None = None
+) -> Tensor:
+    owner = torch.arange(len(documents.lengths)).repeat_interleave(torch.tensor(documents.lengths))
+    visible = (owner[:, None] == owner).to(q.device) & _visible(len(q), len(q), window, q.device)
+    k, v = _one_per_query_head(k, v, q.shape[1])
+    scores = torch.einsum("qhd,khd->hqk", q, k) * scale
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    documents: Documents,
+    scale: float,
+    window: int | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """`window` counts the keys that a query sees, its own included."""
+    if not dropout and _has_flash_kernel(q):
+        return varlen_attention(q, k, v, documents, scale, window)
+    pieces = zip(*(tensor.split(list(documents.lengths)) for tensor in (q, k, v)), strict=True)
+    return torch.cat([document_attention(q, k, v, scale, window, dropout) for q, k, v in pieces])
+
+
+def document_attention(
+    q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None = None, dropout: float = 0.0
+) -> Tensor:
+    """One document. There may be more keys than queries, which are then its last tokens."""
+    if len(q) == len(k) and (window is None or len(k) <= window):
+        return _sdpa(q, k, v, scale=scale, dropout_p=dropout, is_causal=True)
+    outputs = []
+    end = len(k) - len(q)
+    for block in q.split(_QUERY_BLOCK):
+        start = 0 if window is None else max(0, end + 1 - window)
+        end += len(block)
+        mask = _visible(len(block), end - start, window, q.device)
+        outputs.append(
+            _sdpa(block, k[start:end], v[start:end], scale=scale, dropout_p=dropout, attn_mask=mask)
+        )
+    return torch.cat(outputs)
+
+
+def varlen_attention(
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None = None
+) -> Tensor:
+    from torch.nn.attention.varlen import varlen_attn
+
+    options: dict[str, Any] = {"window_size": (-1 if window is None else window - 1, 0)}
+    if _varlen_shares_keys():
+        options["enable_gqa"] = True
+    else:
+        k, v = _one_per_query_head(k, v, q.shape[1])
+    offsets, longest = documents.offsets, max(documents.lengths)
+    output = varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scale, **options)
+    assert isinstance(output, Tensor)
+    return output
+
+
+@cache
+def _varlen_shares_keys() -> bool:
+    """True from torch 2.12 on."""
+    from torch.nn.attention.varlen import varlen_attn
+
+    return "enable_gqa" in inspect.signature(varlen_attn).parameters
+
+
+def _has_flash_kernel(q: Tensor) -> bool:
+    return (
+        q.is_cuda
+        and q.dtype in (torch.bfloat16, torch.float16)
+        and q.shape[-1] % 8 == 0
+        and q.shape[-1] <= 256
+        and torch.cuda.get_device_capability(q.device) >= (8, 0)
+    )
+
+
+def _sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    if q.is_cuda:  # its memory-efficient kernel cannot share keys
+        k, v = _one_per_query_head(k, v, q.shape[1])
+    q, k, v = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (q, k, v))
+    output = F.scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] > k.shape[1], **options)
+    return output.squeeze(0).transpose(0, 1)
+
+
+def _one_per_query_head(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+    repeats = heads // k.shape[1]
+    if repeats == 1:
+        return k, v
+    return k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
+
+
+def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+    """[queries, keys], where the last query sits on the last key."""
+    positions = torch.arange(keys, device=device)
+    distance = positions[keys - queries :, None] - positions
+    return distance >= 0 if window is None else (distance >= 0) & (distance < window)

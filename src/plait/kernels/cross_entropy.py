@@ -1,0 +1,103 @@
+"""The output projection and cross-entropy in one pass, a few tokens' logits at a time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from plait.kernels.matmul import product, weight_gradient
+
+# Joins (log-sum-exp, target logit) over the ranks that share the vocabulary.
+JoinVocabulary = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+# Logits held at once. Every chunk reads and writes the head's whole gradient, and a GPU needs
+# more tokens than a CPU to hide that.
+_CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+
+
+def plain_cross_entropy(
+    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor]:
+    losses = F.cross_entropy(F.linear(hidden, head).float(), targets, reduction="none")
+    return (losses * weights).sum(), losses.detach()
+
+
+def cross_entropy(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    join: JoinVocabulary | None = None,
+    chunk_tokens: int | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The weighted sum of the tokens' losses, and each token's loss without a gradient.
+
+    `hidden` is [tokens, width] and `head` is [vocabulary, width]. With `join`, `head` is this
+    rank's rows and `targets` count from its first row. Ranks must then agree on `chunk_tokens`.
+    """
+    chunk_tokens = chunk_tokens or default_chunk_tokens(len(head), hidden.device)
+    if not torch.is_grad_enabled():
+        hidden, head = hidden.detach(), head.detach()
+    return _CrossEntropy.apply(hidden, head, targets, weights, join, chunk_tokens)
+
+
+def default_chunk_tokens(vocabulary: int, device: torch.device) -> int:
+    return max(_CHUNK_LOGITS[device.type] // vocabulary, 64)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Takes the gradients while a chunk's logits exist, so that none is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        join: JoinVocabulary | None,
+        chunk_tokens: int,
+    ) -> tuple[Tensor, Tensor]:
+        needs_hidden, needs_head = ctx.needs_input_grad[:2]
+        losses = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
+        hidden_grad = torch.empty_like(hidden) if needs_hidden else None
+        head_grad = None
+        is_here = (targets >= 0) & (targets < len(head))
+        columns = (targets * is_here)[:, None]
+
+        for start in range(0, len(hidden), chunk_tokens):
+            rows = slice(start, start + chunk_tokens)
+            logits = product(hidden[rows], head).float()
+            target_logit = logits.gather(1, columns[rows])[:, 0] * is_here[rows]
+            peak = logits.amax(1)
+            exps = logits.sub_(peak[:, None]).exp_()
+            log_sum = exps.sum(1).log_().add_(peak)
+            if join is not None:
+                log_sum, target_logit = join(log_sum, target_logit)
+            losses[rows] = log_sum - target_logit
+            if not (needs_hidden or needs_head):
+                continue
+
+            grad = exps.mul_((weights[rows] * (peak - log_sum).exp())[:, None])
+            grad.scatter_add_(1, columns[rows], -(weights[rows] * is_here[rows])[:, None])
+            grad = grad.to(hidden.dtype)
+            if hidden_grad is not None:
+                hidden_grad[rows] = product(grad, head.t())
+            if needs_head:
+                part = weight_gradient(grad, hidden[rows])
+                head_grad = part.float() if head_grad is None else head_grad.add_(part)
+
+        # Without a target the head still gets a gradient, since other ranks wait for one.
+        if needs_head and head_grad is None:
+            head_grad = torch.zeros_like(head, dtype=torch.float32)
+        ctx.grads = hidden_grad, head_grad
+        ctx.mark_non_differentiable(losses)
+        return (losses * weights).sum(), losses
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [grad if grad is None else grad.mul_(scale) for grad in ctx.grads]
+        del ctx.grads
+        return *grads, None, None, None, None

@@ -1,0 +1,107 @@
+"""Matrix products, and the linear layer built on them."""
+
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# Weight-gradient work that a backward pass has left for later.
+Postponed = list[Callable[[], None]]
+
+# Below this many multiplications, oneDNN's set-up costs more than it saves.
+_ONEDNN_MIN_WORK = 1 << 24
+
+
+@cache
+def _onednn_beats_blas() -> bool:
+    """PyTorch's BLAS is MKL, which leaves half of an AMD processor's fp32 rate unused."""
+    cpuinfo = Path("/proc/cpuinfo")
+    return (
+        torch.backends.mkldnn.is_available()
+        and cpuinfo.exists()
+        and "AuthenticAMD" in cpuinfo.read_text()
+    )
+
+
+def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+    return (
+        left.is_cpu
+        and left.dtype == torch.float32
+        and left.numel() * len(right) >= _ONEDNN_MIN_WORK
+        and _onednn_beats_blas()
+    )
+
+
+def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    # oneDNN has fast kernels for row-major and column-major operands only.
+    if not right.t().is_contiguous():
+        right = right.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
+
+
+def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[m, k] times the transpose of [n, k], for use where autograd is off."""
+    if _suits_onednn(left, right):
+        return onednn_product(left, right, bias)
+    return F.linear(left, right, bias)
+
+
+def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
+    """[tokens, out] and [tokens, in] give [out, in]."""
+    return product(output_grad.t(), inputs.t())
+
+
+def plain_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(inputs, weight, bias)
+
+
+def linear(
+    inputs: Tensor, weight: Tensor, bias: Tensor | None = None, postponed: Postponed | None = None
+) -> Tensor:
+    """[tokens, in] to [tokens, out].
+
+    With `postponed`, the backward pass only queues the weight's gradient there. Running the
+    queued call adds it to `weight.grad`.
+    """
+    if postponed is None and not _suits_onednn(inputs, weight):
+        return F.linear(inputs, weight, bias)
+    return _Linear.apply(inputs, weight, bias, postponed)
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, postponed: Postponed | None
+    ) -> Tensor:
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        # Saved tensors may come back as copies; the gradient must reach the parameter itself.
+        ctx.parameter, ctx.postponed = weight, postponed
+        return product(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        needs_inputs, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        if needs_weight and ctx.postponed is not None:
+            parameter = ctx.parameter
+            ctx.postponed.append(lambda: _accumulate(parameter, grad, inputs))
+            needs_weight = False
+        return (
+            product(grad, weight.t()) if needs_inputs else None,
+            weight_gradient(grad, inputs) if needs_weight else None,
+            grad.sum(0) if needs_bias else None,
+            None,
+        )
+
+
+@torch.no_grad()
+def _accumulate(parameter: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
+    grad = weight_gradient(output_grad, inputs)
+    if parameter.grad is None:
+        parameter.grad = grad.to(parameter.grad_dtype)
+    else:
+        parameter.grad += grad

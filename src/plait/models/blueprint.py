@@ -1,0 +1,89 @@
+"""Everything that decides which parameters a model has, and what transformers calls them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from plait.models.decoder import Decoder, TrainingOptions
+from plait.models.families import Family
+from plait.models.layers.linear import Linear
+from plait.models.lora import LoraPlan, add_adapters, factor_links
+from plait.models.names import Link, Shapes, for_each_layer, tensors_of
+from plait.models.spec import ModelSpec
+from plait.parallel.mesh import Mesh
+from plait.parallel.sharding import ParameterSpec, parameter_specs
+from plait.parallel.stages import Stage
+
+EMBEDDING = "embedding.weight"
+HEAD = "head.weight"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    family: Family
+    spec: ModelSpec
+    lora: LoraPlan | None = None
+
+    def build(self, stage: Stage, mesh: Mesh, options: TrainingOptions) -> Decoder:
+        decoder = Decoder(self.spec, stage, mesh, options)
+        if self.lora is not None:
+            add_adapters(decoder, self.lora, mesh.tp.rank)
+        return decoder
+
+    def with_lora(self, plan: LoraPlan) -> "Blueprint":
+        return replace(self, lora=plan)
+
+    def untied(self) -> "Blueprint":
+        return replace(self, spec=replace(self.spec, tied=False))
+
+    @cached_property
+    def _whole(self) -> Decoder:
+        return self.build(Stage(range(len(self.spec.layers))), Mesh(), TrainingOptions())
+
+    @cached_property
+    def parameters(self) -> dict[str, ParameterSpec]:
+        return parameter_specs(self._whole)
+
+    @cached_property
+    def shapes(self) -> Shapes:
+        return {name: spec.shape for name, spec in self.parameters.items()}
+
+    @cached_property
+    def trained(self) -> frozenset[str]:
+        named = self._whole.named_parameters()
+        return frozenset(name for name, parameter in named if parameter.requires_grad)
+
+    @cached_property
+    def modules(self) -> list[Link]:
+        """transformers' modules. A tied head is listed too, and consists of the embedding."""
+        links = for_each_layer(self.family.table, len(self.spec.layers))
+        if self.spec.tied:
+            links = [
+                replace(link, parts=("embedding",)) if link.parts == ("head",) else link
+                for link in links
+            ]
+        return [link for link in links if tensors_of([link], self.parameters)]
+
+    @cached_property
+    def linears(self) -> list[Link]:
+        modules = dict(self._whole.named_modules())
+        return [link for link in self.modules if isinstance(modules[link.parts[0]], Linear)]
+
+    @cached_property
+    def model_tensors(self) -> list[Link]:
+        """The embedding comes before a head that is tied to it."""
+        return tensors_of(self.modules, self.parameters)
+
+    @cached_property
+    def adapter_tensors(self) -> list[Link]:
+        if self.lora is None:
+            return []
+        factors = [link for target in self.lora.targets for link in factor_links(target)]
+        return factors + tensors_of(self.lora.saved, self.parameters)
+
+    @cached_property
+    def distinct_tensors(self) -> list[Link]:
+        """The model's and the adapter's, with a tied matrix once, as the embedding."""
+        first_names: dict[tuple[str, ...], Link] = {}
+        for link in (*self.model_tensors, *self.adapter_tensors):
+            first_names.setdefault(link.parts, link)
+        return list(first_names.values())

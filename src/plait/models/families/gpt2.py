@@ -1,0 +1,56 @@
+"""GPT-2: learned positions, LayerNorm, and matrices that are stored transposed."""
+
+import math
+from typing import Any
+
+from plait.errors import UserError
+from plait.models.families.family import Family, known_activation
+from plait.models.layers.attention import AttentionSpec
+from plait.models.layers.mlp import MlpSpec
+from plait.models.layers.norm import NormSpec
+from plait.models.names import Link
+from plait.models.spec import LayerSpec, ModelSpec
+
+_QKV = ("layers.{i}.mixer.q", "layers.{i}.mixer.k", "layers.{i}.mixer.v")
+TABLE = (
+    Link("transformer.wte", ("embedding",)),
+    Link("transformer.wpe", ("positions",)),
+    Link("transformer.h.{i}.ln_1", ("layers.{i}.mixer_norm",)),
+    Link("transformer.h.{i}.attn.c_attn", _QKV, transposed=True),
+    Link("transformer.h.{i}.attn.c_proj", ("layers.{i}.mixer.out",), transposed=True),
+    Link("transformer.h.{i}.ln_2", ("layers.{i}.mlp_norm",)),
+    Link("transformer.h.{i}.mlp.c_fc", ("layers.{i}.mlp.up",), transposed=True),
+    Link("transformer.h.{i}.mlp.c_proj", ("layers.{i}.mlp.down",), transposed=True),
+    Link("transformer.ln_f", ("norm",)),
+    Link("lm_head", ("head",)),
+)
+
+
+def translate(config: Any) -> ModelSpec:
+    if config.add_cross_attention:
+        raise UserError("GPT-2 with add_cross_attention is not supported.")
+    heads, head_dim = config.n_head, config.n_embd // config.n_head
+    if heads * head_dim != config.n_embd:
+        raise UserError(f"n_embd, {config.n_embd}, is not a multiple of n_head, {heads}.")
+    activation = known_activation(config.activation_function)
+    mlp = MlpSpec(config.n_inner or 4 * config.n_embd, activation, gated=False, bias=True)
+
+    def mixer(index: int) -> AttentionSpec:
+        scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
+        scale /= index + 1 if config.scale_attn_by_inverse_layer_idx else 1
+        return AttentionSpec(heads, heads, head_dim, scale, qkv_bias=True, output_bias=True)
+
+    return ModelSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.n_embd,
+        max_positions=config.n_positions,
+        layers=tuple(LayerSpec(mixer(index), mlp) for index in range(config.n_layer)),
+        norm=NormSpec("layer", config.layer_norm_epsilon),
+        rotary=None,
+        tied=config.tie_word_embeddings,
+        init_std=config.initializer_range,
+        output_init_std=config.initializer_range / math.sqrt(2 * config.n_layer),
+    )
+
+
+GPT2 = Family("gpt2", "GPT2LMHeadModel", translate, TABLE, base_prefix="transformer.")

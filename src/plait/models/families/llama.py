@@ -1,0 +1,74 @@
+"""Llama, whose translation and names its relatives start from."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from plait.models.families.family import Family, known_activation, rotary_spec
+from plait.models.layers.attention import AttentionSpec
+from plait.models.layers.mlp import MlpSpec
+from plait.models.layers.norm import NormSpec
+from plait.models.names import Link
+from plait.models.spec import LayerSpec, ModelSpec
+
+_LAYER = {
+    "input_layernorm": "mixer_norm",
+    "self_attn.q_proj": "mixer.q",
+    "self_attn.k_proj": "mixer.k",
+    "self_attn.v_proj": "mixer.v",
+    "self_attn.o_proj": "mixer.out",
+    "self_attn.q_norm": "mixer.q_norm",
+    "self_attn.k_norm": "mixer.k_norm",
+    "post_attention_layernorm": "mlp_norm",
+    "mlp.gate_proj": "mlp.gate",
+    "mlp.up_proj": "mlp.up",
+    "mlp.down_proj": "mlp.down",
+}
+TABLE = (
+    Link("model.embed_tokens", ("embedding",)),
+    *(Link(f"model.layers.{{i}}.{hf}", (f"layers.{{i}}.{own}",)) for hf, own in _LAYER.items()),
+    Link("model.norm", ("norm",)),
+    Link("lm_head", ("head",)),
+)
+
+
+def llama_like(
+    config: Any,
+    *,
+    windows: Sequence[int | None] | None = None,
+    mlp_bias: bool = False,
+    **attention: Any,
+) -> ModelSpec:
+    """`attention` overrides fields of each layer's AttentionSpec."""
+    heads = config.num_attention_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    attention = {"scale": head_dim**-0.5} | attention
+    activation = known_activation(config.hidden_act)
+    mlp = MlpSpec(config.intermediate_size, activation, gated=True, bias=mlp_bias)
+    mixers = [
+        AttentionSpec(heads, config.num_key_value_heads, head_dim, window=window, **attention)
+        for window in windows or [None] * config.num_hidden_layers
+    ]
+    padding_id = config.pad_token_id
+    return ModelSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.hidden_size,
+        max_positions=config.max_position_embeddings,
+        layers=tuple(LayerSpec(mixer, mlp) for mixer in mixers),
+        norm=NormSpec("rms", config.rms_norm_eps),
+        rotary=rotary_spec(config, head_dim),
+        tied=config.tie_word_embeddings,
+        init_std=config.initializer_range,
+        output_init_std=config.initializer_range,
+        # torch counts a negative index from the end.
+        padding_id=config.vocab_size + padding_id if (padding_id or 0) < 0 else padding_id,
+    )
+
+
+def translate(config: Any, **attention: Any) -> ModelSpec:
+    bias = config.attention_bias
+    return llama_like(
+        config, mlp_bias=config.mlp_bias, qkv_bias=bias, output_bias=bias, **attention
+    )
+
+
+LLAMA = Family("llama", "LlamaForCausalLM", translate, TABLE)

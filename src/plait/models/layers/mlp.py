@@ -1,0 +1,66 @@
+"""The dense feed-forward layer, gated or not. TP ranks divide its width."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from plait.kernels.pointwise import swiglu
+from plait.models.layers.context import BuildContext, Stream
+from plait.models.layers.linear import ColumnLinear, RowLinear
+from plait.models.layers.recompute import forgettable
+
+# By their names in transformers.
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_new": partial(F.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+    "silu": F.silu,
+}
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    width: int
+    activation: str
+    gated: bool
+    bias: bool = False
+
+    def build(self, context: BuildContext, layer: int) -> nn.Module:
+        return Mlp(self, context)
+
+    def flops(self, hidden_size: int, length: int) -> float:
+        return 2 * (3 if self.gated else 2) * length * hidden_size * self.width
+
+    def objection_to_tp(self, tp: int) -> str | None:
+        return f"TP{tp} is more than the MLP's width, {self.width}." if tp > self.width else None
+
+    def shrunk(self) -> "MlpSpec":
+        return replace(self, width=min(self.width, 128))
+
+
+class Mlp(nn.Module):
+    def __init__(self, spec: MlpSpec, context: BuildContext) -> None:
+        super().__init__()
+        self.spec, self.recompute = spec, context.recompute_activations
+        width = context.tp.split_evenly(spec.width)
+        if spec.gated:
+            self.gate = ColumnLinear(context, width, bias=spec.bias)
+        self.up = ColumnLinear(context, width, bias=spec.bias)
+        self.down = RowLinear(context, width, bias=spec.bias)
+
+    def forward(self, x: Tensor, stream: Stream) -> Tensor:
+        projections = (self.gate, self.up) if self.spec.gated else (self.up,)
+        inputs = [projection(x, stream) for projection in projections]
+        with forgettable(self.recompute, self._activate, *inputs) as activated:
+            return self.down(activated, stream)
+
+    def _activate(self, x: Tensor, up: Tensor | None = None) -> Tensor:
+        if up is None:
+            return ACTIVATIONS[self.spec.activation](x)
+        if self.spec.activation == "silu":
+            return swiglu(x, up)
+        return ACTIVATIONS[self.spec.activation](x) * up

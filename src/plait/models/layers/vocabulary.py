@@ -1,0 +1,75 @@
+"""The token embedding and the output head. TP ranks divide the vocabulary, with no added rows."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from plait.kernels.cross_entropy import cross_entropy, default_chunk_tokens
+from plait.models.layers.context import BuildContext
+from plait.parallel.sharding import Init, ParameterSpec, declare
+
+
+class TokenMatrix(nn.Module):
+    """One row for each token: an embedding, a head, or both when they are tied."""
+
+    weight: nn.Parameter
+
+    def __init__(self, context: BuildContext, vocab_size: int, padding_id: int | None) -> None:
+        super().__init__()
+        self.tp = context.tp
+        self.rows = context.tp.split_evenly(vocab_size)
+        # As in transformers, looking up the padding token gives its row no gradient.
+        has_padding = padding_id is not None and self.rows.start <= padding_id < self.rows.stop
+        self.padding_row = (padding_id or 0) - self.rows.start if has_padding else None
+        spec = ParameterSpec((self.rows, context.hidden_size), Init(std=context.init_std))
+        declare(self, "weight", spec)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        if self.tp.group.size == 1:
+            return F.embedding(tokens, self.weight, self.padding_row)
+        is_here = (tokens >= self.rows.start) & (tokens < self.rows.stop)
+        found = F.embedding((tokens - self.rows.start) * is_here, self.weight, self.padding_row)
+        return self.tp.leave(found * is_here[:, None])
+
+
+class PositionEmbedding(nn.Module):
+    weight: nn.Parameter
+
+    def __init__(self, context: BuildContext, positions: int) -> None:
+        super().__init__()
+        self.tp = context.tp
+        axes, init = (positions, context.hidden_size), Init(std=context.init_std)
+        declare(self, "weight", ParameterSpec(axes, init, self.tp.sequence_parallel))
+
+    def forward(self, positions: Tensor) -> Tensor:
+        return F.embedding(self.tp.own_tokens(positions), self.weight)
+
+
+@dataclass(frozen=True)
+class Readout:
+    """The model's final states and its head. It is valid during the forward pass only."""
+
+    states: Tensor  # [tokens, hidden], after `TensorParallel.enter`
+    head: TokenMatrix
+    logit_scale: float
+
+    def cross_entropy(self, at: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """The weighted sum of the losses at some tokens, and each one without a gradient."""
+        tp, rows = self.head.tp, self.head.rows
+        return cross_entropy(
+            self._scaled_states(at),
+            self.head.weight,
+            targets - rows.start,
+            weights,
+            tp.join_vocabulary if tp.group.size > 1 else None,
+            default_chunk_tokens(rows.length // tp.group.size, self.states.device),
+        )
+
+    def logits(self, at: Tensor) -> Tensor:
+        """[len(at), this rank's part of the vocabulary], for generation."""
+        return F.linear(self._scaled_states(at), self.head.weight).float()
+
+    def _scaled_states(self, at: Tensor) -> Tensor:
+        states = self.states.index_select(0, at)
+        return states if self.logit_scale == 1 else states * self.logit_scale

@@ -1,0 +1,148 @@
+"""One update of this rank's fp32 masters."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait.config import Config
+from plait.optim.groups import Rule, rule_for
+from plait.optim.schedule import Schedule
+from plait.parallel.store import Shard
+
+
+@dataclass
+class Counters:
+    """The optimizer's state that is the same on every rank."""
+
+    updates: int = 0
+    skipped: int = 0
+    skipped_in_a_row: int = 0
+    loss_scale: float = 1.0
+    updates_at_this_scale: int = 0
+
+    @property
+    def steps(self) -> int:
+        return self.updates + self.skipped
+
+
+@dataclass(frozen=True)
+class Update:
+    grad_norm: float  # before clipping
+    learning_rates: dict[str, float]  # by log field
+
+    @property
+    def was_skipped(self) -> bool:
+        return not math.isfinite(self.grad_norm)
+
+
+class Optimizer:
+    def __init__(
+        self, shards: Sequence[Shard], config: Config, schedule: Schedule, *, scales_loss: bool
+    ) -> None:
+        self._config, self._schedule, self.scales_loss = config, schedule, scales_loss
+        self._shards = [shard for shard in shards if shard.value.numel()]
+        self.counters = Counters(loss_scale=config.initial_loss_scale if scales_loss else 1.0)
+
+        by_rule: dict[Rule, list[Tensor]] = defaultdict(list)
+        for shard in self._shards:
+            by_rule[rule_for(shard, config)].append(shard.value)
+        groups: list[dict[str, Any]] = [
+            {"params": values, "weight_decay": rule.weight_decay, "rule": rule}
+            for rule, values in by_rule.items()
+        ]
+        # A pipeline stage may have nothing to train.
+        self._inner = _torch_optimizer(groups, config) if groups else None
+        self._moment_names = _moment_names(config)
+        # Made now, so that memory peaks in the first step and a checkpoint can be read into them.
+        self._moments = {
+            shard: {name: torch.zeros_like(shard.value) for name in self._moment_names}
+            for shard in self._shards
+        }
+        self.restore(self.counters)
+
+    def moments(self) -> list[tuple[str, Shard, Tensor]]:
+        """(kind, parameter, tensor) for each tensor of state, which has its master's shape."""
+        return [
+            (kind, shard, tensor)
+            for shard, moments in self._moments.items()
+            for kind, tensor in moments.items()
+        ]
+
+    def restore(self, counters: Counters) -> None:
+        self.counters = counters
+        if self._inner is None:
+            return
+        for shard, moments in self._moments.items():
+            step = torch.tensor(float(counters.updates), device=shard.value.device)
+            self._inner.state[shard.value] = moments | {"step": step}
+
+    def step(self, scaled_norm: float) -> Update:
+        """Apply the gradients, whose global norm is given, unless that is not finite."""
+        config, counters = self._config, self.counters
+        update = Update(scaled_norm / counters.loss_scale, self._learning_rates())
+        if update.was_skipped:
+            self._count_skip()
+            return update
+
+        factor = 1 / counters.loss_scale
+        if config.clip_grad:
+            factor *= min(1.0, config.clip_grad / (update.grad_norm + 1e-6))
+        if self._inner is not None:
+            grads = [shard.grad for shard in self._shards]
+            if factor != 1:
+                torch._foreach_mul_(grads, factor)
+            for shard, grad in zip(self._shards, grads, strict=True):
+                shard.value.grad = grad
+            for group in self._inner.param_groups:
+                group["lr"] = self._rate(group["rule"].peak_lr, group["rule"].min_lr)
+            self._inner.step()
+        self._count_update()
+        return update
+
+    def _rate(self, peak: float, floor: float) -> float:
+        return self._schedule.rate(self.counters.updates, peak, floor)
+
+    def _learning_rates(self) -> dict[str, float]:
+        config = self._config
+        rates = {"learning_rate": self._rate(config.peak_lr, config.min_lr)}
+        if config.decoupled_lr is not None:
+            rates["decoupled_learning_rate"] = self._rate(
+                config.decoupled_lr, config.decoupled_floor
+            )
+        return rates
+
+    def _count_skip(self) -> None:
+        counters = self.counters
+        counters.skipped += 1
+        counters.updates_at_this_scale = 0
+        if counters.loss_scale > 1:  # an overflow is how the right scale is found
+            counters.loss_scale = max(1.0, counters.loss_scale / 2)
+        else:
+            counters.skipped_in_a_row += 1
+
+    def _count_update(self) -> None:
+        counters = self.counters
+        counters.updates += 1
+        counters.skipped_in_a_row = 0
+        counters.updates_at_this_scale += 1
+        if self.scales_loss and counters.updates_at_this_scale >= self._config.loss_scale_window:
+            counters.loss_scale *= 2
+            counters.updates_at_this_scale = 0
+
+
+def _torch_optimizer(groups: list[dict[str, Any]], config: Config) -> torch.optim.Optimizer:
+    if config.optimizer == "sgd":
+        return torch.optim.SGD(groups, momentum=config.sgd_momentum, fused=True)
+    betas = (config.adam_beta1, config.adam_beta2)
+    return torch.optim.AdamW(groups, betas=betas, eps=config.adam_eps, fused=True)
+
+
+def _moment_names(config: Config) -> tuple[str, ...]:
+    if config.optimizer == "sgd":
+        return ("momentum_buffer",) if config.sgd_momentum else ()
+    return ("exp_avg", "exp_avg_sq")

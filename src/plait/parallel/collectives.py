@@ -1,0 +1,86 @@
+"""Every collective on activations, gradients and metrics goes through this module.
+
+gloo gives silently wrong results on tensors that are not contiguous, so that is enforced here.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Newer torch has renamed these two, and warns about the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+@dataclass(frozen=True)
+class Group:
+    """Some ranks, as one of them sees them. The default is this rank alone.
+
+    The methods work on the first axis and are not differentiable: see `with_backward`.
+    """
+
+    size: int = 1
+    rank: int = 0
+    handle: dist.ProcessGroup | None = None
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        """Sum over the ranks in place."""
+        if not tensor.is_contiguous():
+            raise ValueError("an in-place collective needs a contiguous tensor")
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.handle)
+        return tensor
+
+    def sum(self, tensor: Tensor) -> Tensor:
+        return self.sum_(tensor.clone(memory_format=torch.contiguous_format))
+
+    def gather(self, tensor: Tensor) -> Tensor:
+        """Every rank's tensor, joined in rank order."""
+        if self.size == 1:
+            return tensor
+        output = tensor.new_empty(self.size * len(tensor), *tensor.shape[1:])
+        _all_gather(output, tensor.contiguous(), group=self.handle)
+        return output
+
+    def sum_scatter(self, tensor: Tensor) -> Tensor:
+        """This rank's equal part of the sum."""
+        if self.size == 1:
+            return tensor
+        output = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
+        _reduce_scatter(output, tensor.contiguous(), group=self.handle)
+        return output
+
+    def exchange(self, tensor: Tensor) -> Tensor:
+        """Send equal part i to rank i; the parts received come in rank order."""
+        if self.size == 1:
+            return tensor
+        output = torch.empty_like(tensor, memory_format=torch.contiguous_format)
+        dist.all_to_all_single(output, tensor.contiguous(), group=self.handle)
+        return output
+
+
+Operation = Callable[[Tensor], Tensor]
+
+
+def unchanged(tensor: Tensor) -> Tensor:
+    return tensor.view_as(tensor)
+
+
+def with_backward(tensor: Tensor, forward: Operation, backward: Operation) -> Tensor:
+    """Apply `forward`, and `backward` to its gradient."""
+    return _WithBackward.apply(tensor, forward, backward)
+
+
+class _WithBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, forward: Operation, backward: Operation) -> Tensor:
+        ctx.operation = backward
+        return forward(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.operation(grad), None, None

@@ -1,0 +1,126 @@
+"""The parallel sizes of a run, and which of them a model allows."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from plait.config.layout import LayoutSettings
+from plait.errors import UserError
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: int = 1
+    tp: int = 1
+    cp: int = 1
+    pp: int = 1
+    vpp: int = 1
+    sequence_parallel: bool = False
+    zero_bubble: bool = False
+    instances: int = 1  # copies of the sharded state
+
+    @classmethod
+    def of(cls, settings: LayoutSettings, ranks: int) -> "Layout":
+        return cls(
+            ranks=ranks,
+            tp=settings.tensor_model_parallel_size,
+            cp=settings.context_parallel_size,
+            pp=settings.pipeline_model_parallel_size,
+            vpp=settings.virtual_stages,
+            sequence_parallel=settings.sequence_parallel,
+            zero_bubble=settings.pipeline_schedule == "zero_bubble",
+            instances=settings.num_distributed_optimizer_instances,
+        )
+
+    @property
+    def model_ranks(self) -> int:
+        """Ranks that work on the same examples."""
+        return self.tp * self.cp * self.pp
+
+    @property
+    def dp(self) -> int:
+        return self.ranks // self.model_ranks
+
+    @property
+    def stages(self) -> int:
+        return self.pp * self.vpp
+
+    @property
+    def token_shards(self) -> int:
+        """Parts into which a micro-batch's tokens are cut between two layers."""
+        return self.cp * (self.tp if self.sequence_parallel else 1)
+
+    def __str__(self) -> str:
+        if self.ranks == 1:
+            return "one process"
+        sizes = {"DP": self.dp, "TP": self.tp, "CP": self.cp, "PP": self.pp, "VPP": self.vpp}
+        text = " × ".join(f"{name}{size}" for name, size in sizes.items() if size > 1)
+        return f"{text} with sequence parallelism" if self.token_shards > self.cp else text
+
+
+# Why the model cannot run on a layout, if it cannot.
+Objection = Callable[[Layout], str | None]
+
+
+def check_layout(layout: Layout, model_objection: Objection) -> None:
+    """Refuse an impossible layout, naming the nearest ones that work."""
+
+    def objection(candidate: Layout) -> str | None:
+        return model_objection(candidate) or _rank_objection(candidate)
+
+    if (reason := objection(layout)) is None:
+        return
+    working = [other for other in _neighbours(layout) if objection(other) is None]
+    working.sort(key=lambda other: (_distance(layout, other), other.ranks, -other.dp))
+    remedies = [f"  {_changed_flags(layout, other)}   ({other})" for other in working[:3]]
+    raise UserError("\n".join([reason, "The nearest layouts that work:", *remedies]))
+
+
+def _rank_objection(layout: Layout) -> str | None:
+    if layout.ranks % layout.model_ranks:
+        return (
+            f"TP{layout.tp} × CP{layout.cp} × PP{layout.pp} needs a multiple of "
+            f"{layout.model_ranks} ranks, and this run has {layout.ranks}."
+        )
+    if (layout.dp * layout.cp) % layout.instances:
+        return (
+            f"--num_distributed_optimizer_instances {layout.instances} must divide the "
+            f"{layout.dp * layout.cp} ranks (DP × CP) that hold the same weights."
+        )
+    return None
+
+
+def _neighbours(layout: Layout) -> Iterator[Layout]:
+    """Other sizes on the same ranks, and the same or nearly the same sizes on other ranks."""
+    for tp in _divisors(layout.ranks):
+        for pp in _divisors(layout.ranks // tp):
+            for cp in _divisors(layout.ranks // tp // pp):
+                instances = math.gcd(layout.instances, layout.ranks // tp // pp)
+                for vpp in range(1, (layout.vpp if pp > 1 else 1) + 1):
+                    yield replace(layout, tp=tp, pp=pp, cp=cp, vpp=vpp, instances=instances)
+    for tp in range(1, 2 * layout.tp + 1):
+        needed = tp * layout.cp * layout.pp
+        yield replace(layout, tp=tp, ranks=needed * max(1, round(layout.ranks / needed)))
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+_FLAGS = {
+    "ranks": "nproc_per_node",
+    "tp": "tensor_model_parallel_size",
+    "cp": "context_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "vpp": "virtual_pipeline_model_parallel_size",
+    "instances": "num_distributed_optimizer_instances",
+}
+
+
+def _distance(wanted: Layout, other: Layout) -> float:
+    return sum(abs(math.log(getattr(other, size) / getattr(wanted, size))) for size in _FLAGS)
+
+
+def _changed_flags(wanted: Layout, other: Layout) -> str:
+    changed = [size for size in _FLAGS if getattr(other, size) != getattr(wanted, size)]
+    return " ".join(f"--{_FLAGS[size]} {getattr(other, size)}" for size in changed)

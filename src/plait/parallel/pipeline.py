@@ -1,0 +1,113 @@
+"""Runs a step's micro-batches through this rank's stages, on torch's pipeline schedules."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed import pipelining
+
+from plait.parallel.mesh import Mesh
+from plait.parallel.stages import Stage
+
+# (this rank's stage, micro-batch, payload, queue for postponed weight gradients) to the next
+# payload, or to the loss on the last stage. A payload is [tokens, width]; the first stage has none.
+RunStage = Callable[[int, int, Tensor | None, list[Callable[[], None]] | None], Tensor]
+
+_CAPACITY_STEP = 128
+
+
+class Pipeline:
+    """torch fixes the shape that stages exchange, so payloads are padded on the wire only."""
+
+    def __init__(self, stages: Sequence[Stage], mesh: Mesh, width: int, dtype: torch.dtype) -> None:
+        self._stages, self._mesh = stages, mesh
+        self._width, self._dtype = width, dtype
+        self._zero_bubble = mesh.layout.zero_bubble
+        self._modules = [_StageModule(place, stage) for place, stage in enumerate(stages)]
+        self._capacity = 0
+        self._schedule: Any = None
+        self._built_for: tuple[int, int, bool] | None = None
+        # On an error it logs the whole schedule from every rank, burying the cause.
+        logging.getLogger("torch.distributed.pipelining.schedules").setLevel(logging.CRITICAL)
+
+    def run(self, run_stage: RunStage, tokens: Sequence[int], *, backward: bool) -> None:
+        """`tokens` gives each micro-batch's payload length."""
+        self._capacity = max(self._capacity, max(tokens) + -max(tokens) % _CAPACITY_STEP)
+        wanted = (len(tokens), self._capacity, backward)
+        if wanted != self._built_for:
+            self._schedule = None  # frees its buffers before the new ones are made
+            self._schedule, self._built_for = self._build(len(tokens), backward), wanted
+        for module in self._modules:
+            module.run_stage, module.tokens, module.capacity = run_stage, tokens, self._capacity
+            module.postponed = [] if self._zero_bubble and backward else None
+
+        # The schedule cuts these into one index for each micro-batch.
+        indices = torch.arange(len(tokens))
+        inputs = [indices] if self._stages[0].is_first else []
+        step = self._schedule.step if backward else self._schedule.eval
+        step(*inputs, index=indices, target=indices, return_outputs=False)
+
+    def _build(self, microbatches: int, backward: bool) -> Any:
+        stages: list[Any] = [self._build_stage(module, backward) for module in self._modules]
+        options: dict[str, Any] = {"loss_fn": lambda loss, _: loss, "scale_grads": False}
+        if self._zero_bubble and backward:
+            return pipelining.ScheduleInterleavedZeroBubble(stages, microbatches, **options)
+        if len(stages) > 1:
+            return pipelining.ScheduleInterleaved1F1B(stages, microbatches, **options)
+        if backward and microbatches >= self._mesh.pp.size:
+            return pipelining.Schedule1F1B(stages[0], microbatches, **options)
+        return pipelining.ScheduleGPipe(stages[0], microbatches, **options)
+
+    def _build_stage(self, module: "_StageModule", backward: bool) -> pipelining.PipelineStage:
+        stage = module.stage
+        # Without examples, torch would find the shapes by running extra forward passes.
+        example = partial(torch.empty, device="meta", requires_grad=backward)
+        payload = example(self._capacity, self._width, dtype=self._dtype)
+        return pipelining.PipelineStage(
+            module,
+            stage.index,
+            stage.count,
+            self._mesh.device,
+            input_args=(torch.zeros(1, dtype=torch.int64) if stage.is_first else payload,),
+            output_args=(example((), dtype=torch.float32) if stage.is_last else payload,),
+            group=self._mesh.pp.handle,
+            dw_builder=module.take_postponed if self._zero_bubble else None,
+        )
+
+
+class _StageModule(nn.Module):
+    """Has no parameters, so that torch leaves the timing of FSDP's reductions to us."""
+
+    run_stage: RunStage
+    tokens: Sequence[int]
+    capacity: int
+    postponed: list[Callable[[], None]] | None
+
+    def __init__(self, place: int, stage: Stage) -> None:
+        super().__init__()
+        self.place, self.stage = place, stage
+
+    def forward(self, padded: Tensor, index: Tensor) -> Tensor:
+        microbatch = int(index)
+        payload = None if self.stage.is_first else padded[: self.tokens[microbatch]]
+        output = self.run_stage(self.place, microbatch, payload, self.postponed)
+        if not self.stage.is_last:
+            output = F.pad(output, (0, 0, 0, self.capacity - len(output)))
+        # A frozen first stage has no graph, but is sent a gradient like any other.
+        return output.requires_grad_() if torch.is_grad_enabled() else output
+
+    def take_postponed(self) -> Callable[[], None]:
+        """The weight gradients that the last backward pass left, for the schedule to place."""
+        assert self.postponed is not None
+        work = self.postponed.copy()
+        self.postponed.clear()
+
+        def run() -> None:
+            while work:
+                work.pop()()
+
+        return run

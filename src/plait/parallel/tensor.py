@@ -1,0 +1,55 @@
+"""Tensor parallelism: the way into and out of a pair of split matrices."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from plait.parallel.collectives import Group, unchanged, with_backward
+from plait.parallel.sharding import Split
+
+
+@dataclass(frozen=True)
+class TensorParallel:
+    group: Group = field(default_factory=Group)
+    sequence_parallel: bool = False  # between split matrices, each rank has part of the tokens
+
+    def enter(self, x: Tensor) -> Tensor:
+        """Give every rank every token. Each then contributes part of the gradient."""
+        if self.group.size == 1:
+            return x
+        if self.sequence_parallel:
+            return with_backward(x, self.group.gather, self.group.sum_scatter)
+        return with_backward(x, unchanged, self.group.sum)
+
+    def leave(self, x: Tensor) -> Tensor:
+        """Sum the ranks' partial results."""
+        if self.group.size == 1:
+            return x
+        if self.sequence_parallel:
+            return with_backward(x, self.group.sum_scatter, self.group.gather)
+        return with_backward(x, self.group.sum, unchanged)
+
+    def own_tokens(self, x: Tensor) -> Tensor:
+        """The rows of a per-token tensor that this rank has after `leave`."""
+        return x.chunk(self.group.size)[self.group.rank] if self.sequence_parallel else x
+
+    def split(self, units: int, unit_size: int = 1) -> Split:
+        """This rank's share of an axis of `units` indivisible units, such as heads.
+
+        Shares may differ by one unit, so nothing is padded. With more ranks than units,
+        neighbouring ranks hold copies of the same unit.
+        """
+        copies = max(1, self.group.size // units)
+        parts, part = self.group.size // copies, self.group.rank // copies
+        start, stop = (units * edge // parts * unit_size for edge in (part, part + 1))
+        return Split(units * unit_size, start, stop, copies)
+
+    def split_evenly(self, length: int) -> Split:
+        """Like `split`, on the edges that GPU matrix kernels like where the length allows."""
+        aligned = length % 64 == 0 and length // 64 >= 16 * self.group.size
+        return self.split(length // 64, 64) if aligned else self.split(length)
+
+    def join_vocabulary(self, log_sum: Tensor, target_logit: Tensor) -> tuple[Tensor, Tensor]:
+        parts = self.group.gather(torch.stack([log_sum, target_logit])[None])  # [ranks, 2, tokens]
+        return parts[:, 0].logsumexp(0), parts[:, 1].sum(0)

@@ -1,0 +1,42 @@
+"""Scores every validation row exactly once."""
+
+import datetime
+
+from plait.checkpoint.source import open_model
+from plait.config import EvalConfig
+from plait.data import Data
+from plait.objectives.language_model import LanguageModelObjective
+from plait.parallel.world import World
+from plait.train import build
+from plait.train.engine import Engine
+from plait.train.metrics import Record, Sums
+from plait.train.placement import Placement, compute_dtype
+from plait.train.reporters.console import show_summary
+from plait.train.trained_with import adopt_training_settings
+
+
+def evaluate(engine: Engine, data: Data) -> Record:
+    objective = LanguageModelObjective(len(data.val_names))
+    sums = Sums()
+    for samples in data.val_batches():
+        sums.add(engine.forward(samples, objective))
+    return sums.means(data.val_names, "eval_") | {"eval_targets": int(sum(sums.weights["loss"]))}
+
+
+def evaluate_model(world: World, config: EvalConfig) -> Record:
+    """The work of `plait eval` on one rank."""
+    with world.first_rank_first():
+        source = open_model(config)
+    source.require_weights()
+    config, notes = adopt_training_settings(config, source)
+    placement = Placement.of(config, source.blueprint.spec, world.size)
+    dtype = compute_dtype(config.torch_dtype, world.device)
+    today = world.broadcast(datetime.date.today())
+    data = build.open_data(world, source, build.open_tokenizer(source, config), config, today)
+    if world.is_main:
+        show_summary(config.model, source, placement, world.device, dtype, data, notes)
+
+    engine = Engine(source.blueprint, placement, placement.connect(world), dtype, config)
+    engine.store.load(source.weights())
+    world.barrier()
+    return evaluate(engine, data)

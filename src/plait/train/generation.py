@@ -1,0 +1,100 @@
+"""Answers prompts with Plait's own decoder, on one device."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plait.batch import Example
+from plait.checkpoint.files import read_json
+from plait.checkpoint.source import open_model
+from plait.config import ChatConfig
+from plait.config.layout import LayoutSettings
+from plait.config.steps import BatchSettings
+from plait.data import end_of_turn_tokens, prompt_tokens
+from plait.errors import UserError
+from plait.models.layers.context import KeyValueCache
+from plait.models.layers.vocabulary import Readout
+from plait.parallel.collate import collate
+from plait.parallel.world import World, choose_device
+from plait.train.build import open_tokenizer
+from plait.train.engine import Engine
+from plait.train.placement import Placement, compute_dtype
+from plait.train.trained_with import adopt_training_settings
+
+
+class Chat:
+    def __init__(self, config: ChatConfig) -> None:
+        source = open_model(config)
+        source.require_weights()
+        self._config, self.notes = adopt_training_settings(config, source)
+        self._tokenizer = open_tokenizer(source, config)
+        self._stops = end_of_turn_tokens(self._tokenizer)
+        if (path := source.side_files.get("generation_config.json")) is not None:
+            ends = read_json(path).get("eos_token_id", [])
+            self._stops |= set(ends if isinstance(ends, list) else [ends])
+
+        world = World(choose_device())
+        placement = Placement.of(LayoutSettings(), source.blueprint.spec, ranks=1)
+        dtype = compute_dtype(config.torch_dtype, world.device)
+        mesh = placement.connect(world)
+        self._engine = Engine(source.blueprint, placement, mesh, dtype, BatchSettings())
+        self._engine.store.load(source.weights())
+        self._generator = torch.Generator(world.device).manual_seed(config.seed)
+        self.reset()
+
+    def reset(self) -> None:
+        system = self._config.system
+        self._messages = [{"role": "system", "content": system}] if system else []
+
+    def answer(self, prompt: str) -> Iterator[str]:
+        """The answer's text, piece by piece. The exchange joins the conversation."""
+        messages = [*self._messages, {"role": "user", "content": prompt}]
+        if self._config.stage == "pt":
+            context = self._tokenizer(prompt)["input_ids"]
+        else:
+            context = prompt_tokens(self._tokenizer, messages)
+        tokens, shown, text = [], "", ""
+        for token in self._generate(context):
+            tokens.append(token)
+            text = self._tokenizer.decode(tokens)
+            if not text.endswith("\ufffd"):  # a character's other bytes are still to come
+                yield text[len(shown) :]
+                shown = text
+        yield text[len(shown) :]
+        self._messages = [*messages, {"role": "assistant", "content": text}]
+
+    @torch.no_grad()
+    def _generate(self, context: list[int]) -> Iterator[int]:
+        engine, cache = self._engine, KeyValueCache()
+        room = engine.blueprint.spec.max_positions - len(context)
+        if room <= 0 or not context:
+            raise UserError(
+                f"The conversation has {len(context)} tokens; the model takes from 1 to "
+                f"{engine.blueprint.spec.max_positions - 1}."
+            )
+        decoder = engine.decoders[0].eval()
+        new, length = np.array(context), len(context)
+        for _ in range(min(room, self._config.max_new_tokens)):
+            batch = collate([Example(new, new, np.zeros(len(new), np.float32))], engine.mesh)
+            batch = replace(batch, lengths=(length,), positions=batch.positions + length - len(new))
+            token = self._pick(decoder(None, batch, _last_logits, cache=cache))
+            if token in self._stops:
+                return
+            yield token
+            new, length = np.array([token]), length + 1
+
+    def _pick(self, logits: Tensor) -> int:
+        logits = logits[: len(self._tokenizer)]  # spare rows stand for no text
+        if self._config.temperature == 0:
+            return int(logits.argmax())
+        chances, tokens = (logits / self._config.temperature).softmax(0).sort(descending=True)
+        chances[chances.cumsum(0) - chances >= self._config.top_p] = 0
+        return int(tokens[torch.multinomial(chances, 1, generator=self._generator)])
+
+
+def _last_logits(readout: Readout) -> Tensor:
+    last = torch.tensor([len(readout.states) - 1], device=readout.states.device)
+    return readout.logits(last)[0]

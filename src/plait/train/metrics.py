@@ -1,0 +1,68 @@
+"""From the engine's sums to the fields of a log line."""
+
+import math
+import resource
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from plait.batch import Stats
+
+# One line of logging.jsonl. None stands for a value that is not finite.
+Record = dict[str, float | int | None]
+
+
+@dataclass
+class Sums:
+    """Stats on the host, as lists of floats so that they can be saved."""
+
+    totals: dict[str, list[float]] = field(default_factory=dict)
+    weights: dict[str, list[float]] = field(default_factory=dict)
+
+    def add(self, stats: Stats) -> None:
+        for name, stat in stats.items():
+            for sums, tensor in ((self.totals, stat.total), (self.weights, stat.weight)):
+                values = tensor.flatten().tolist()
+                earlier = sums.get(name, [0.0] * len(values))
+                sums[name] = [old + new for old, new in zip(earlier, values, strict=True)]
+
+    def means(self, sources: Sequence[str], prefix: str = "") -> Record:
+        """Each metric overall, and `loss` for each data set too if there are several."""
+        record: Record = {f"{prefix}loss": None}
+        for name, totals in self.totals.items():
+            record[prefix + name] = _mean(sum(totals), sum(self.weights[name]))
+        if len(sources) > 1 and "loss" in self.totals:
+            entries = zip(sources, self.totals["loss"], self.weights["loss"], strict=True)
+            record |= {f"{prefix}loss_{name}": _mean(t, w) for name, t, w in entries if w}
+        return record
+
+
+@dataclass
+class Window:
+    """The steps since the last log line."""
+
+    steps: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    sums: Sums = field(default_factory=Sums)
+
+
+def finite_or_none(value: float) -> float | None:
+    return value if math.isfinite(value) else None
+
+
+def _mean(total: float, weight: float) -> float | None:
+    return finite_or_none(total / weight) if weight else None
+
+
+def peak_memory_gib(device: torch.device) -> float:
+    """The most that this rank has used: of its GPU's memory, or on a CPU of the machine's."""
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device) / 2**30
+    if sys.platform == "linux":  # getrusage would report the parent's peak, if that is higher
+        status = Path("/proc/self/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 2**20
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**30

@@ -1,0 +1,43 @@
+import functools
+
+import pytest
+
+from tests.support.models import save_model
+from tests.support.runs import chat_rows, write_rows
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PLAIT_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny model, by its name in `support.models.VARIANTS`."""
+    return functools.cache(lambda variant: save_model(variant, tmp_path_factory.mktemp(variant)))
+
+
+@pytest.fixture(scope="session")
+def train_file(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("rows") / "train.jsonl", chat_rows(22))
+
+
+@pytest.fixture(scope="session")
+def val_file(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("rows") / "val.jsonl", chat_rows(7, seed=1))
+
+
+@pytest.fixture
+def run(tiny, train_file, tmp_path):
+    """The settings of a short run, to be varied with `|`."""
+    return {
+        "model": tiny("llama-tied"),
+        "dataset": train_file,
+        "output_dir": tmp_path / "run",
+        "global_batch_size": 6,
+        "train_iters": 6,
+        "lr": 1e-3,
+        "logging_steps": 1,
+    }

@@ -1,0 +1,136 @@
+"""Every layout against one process: losses, raw gradients, norms and updates."""
+
+import hashlib
+from collections import defaultdict
+
+import pytest
+
+from plait.parallel.launch import start_ranks
+from tests.support.steps import (
+    ALONE,
+    OBJECTIVE,
+    assert_tensors_match,
+    example_of,
+    loss_and_gradients,
+    make_engine,
+    random_samples,
+)
+
+FLAGS = {
+    "tp": "tensor_model_parallel_size",
+    "sp": "sequence_parallel",
+    "cp": "context_parallel_size",
+    "pp": "pipeline_model_parallel_size",
+    "vpp": "virtual_pipeline_model_parallel_size",
+    "schedule": "pipeline_schedule",
+    "first": "decoder_first_pipeline_num_layers",
+    "last": "decoder_last_pipeline_num_layers",
+    "shard": "data_parallel_sharding_strategy",
+    "instances": "num_distributed_optimizer_instances",
+    "recompute": "recompute_granularity",
+    "micro": "micro_batch_size",
+}
+TUNERS = {
+    "full": {},
+    "lora": {"tuner_type": "lora", "lora_rank": 3},
+    "lora+saved": {"tuner_type": "lora", "modules_to_save": ["lm_head", "norm"]},
+    "lora-late": {"tuner_type": "lora", "target_regex": r".*\.3\..*"},  # frozen early stages
+}
+ZERO2, ZERO3, BUBBLE = "optim_grads", "optim_grads_params", "zero_bubble"
+
+
+def case(ranks, variant, tuner, **layout):
+    name = "-".join([f"{ranks}", variant, tuner, *(f"{k}={v}" for k, v in layout.items())])
+    return pytest.param(ranks, variant, tuner, {FLAGS[k]: v for k, v in layout.items()}, id=name)
+
+
+MATRIX = [
+    case(1, "llama", "full", micro=1),
+    case(1, "llama", "full", micro=2, recompute="full"),
+    case(1, "gpt2", "lora", micro=7, recompute="selective"),
+    case(2, "llama-tied", "full"),
+    case(2, "gpt2", "lora", micro=1),
+    case(2, "llama", "full", shard="no_shard", micro=2),
+    case(3, "qwen3", "full", micro=1),
+    case(3, "llama", "lora", shard=ZERO3, recompute="full", micro=2),
+    case(3, "gpt2", "full", shard=ZERO2, micro=1),
+    case(4, "llama-tied", "full", shard=ZERO3, instances=2, micro=1),
+    case(4, "llama", "lora+saved", instances=2, micro=1),
+    case(2, "llama-biased", "full", tp=2),
+    case(2, "gpt2", "full", tp=2, sp=True, recompute="selective"),
+    case(2, "gpt2", "lora", tp=2, sp=True, micro=3),
+    case(3, "llama-3-heads", "full", tp=3, sp=True),
+    case(4, "qwen3", "full", tp=4),
+    case(4, "qwen2", "lora", tp=4, sp=True, recompute="full"),
+    case(4, "granite", "lora+saved", tp=2, shard=ZERO3, recompute="selective"),
+    case(2, "mistral", "full", cp=2),
+    case(2, "llama-3-heads", "lora", cp=2, recompute="full"),
+    case(3, "rope-dynamic", "full", cp=3),
+    case(4, "gpt2", "full", cp=2, tp=2, sp=True),
+    case(4, "llama", "full", cp=4, shard=ZERO3),
+    case(2, "llama-tied", "full", pp=2, micro=1),
+    case(2, "gpt2", "lora", pp=2, vpp=2, micro=1),
+    case(2, "llama", "lora-late", pp=2, schedule=BUBBLE),
+    case(2, "granite", "full", pp=2, vpp=2, schedule=BUBBLE, recompute="full"),
+    case(3, "qwen3", "full", pp=3, first=0, last=1),
+    case(4, "llama-tied", "full", pp=4, micro=4),
+    case(4, "llama", "lora-late", pp=2, shard=ZERO3, micro=1),
+    case(4, "gpt2", "full", pp=2, vpp=2, shard=ZERO3, recompute="selective", micro=1),
+    case(4, "llama-tied", "full", pp=2, schedule=BUBBLE, micro=1),
+    case(6, "llama-tied", "lora+saved", pp=2, shard="no_shard", micro=2),
+    case(8, "llama-tied", "full", pp=2, schedule=BUBBLE, shard=ZERO3, instances=2, micro=1),
+    case(8, "qwen3", "full", tp=2, pp=2, cp=2, sp=True),
+    case(8, "gpt2", "lora", tp=2, pp=2, cp=2, vpp=2, recompute="full"),
+    case(8, "qwen2", "full", tp=2, pp=2, sp=True, schedule=BUBBLE, recompute="selective"),
+]
+
+
+def steps_of_varied_shape():
+    yield random_samples(1)
+    # A longer payload than before, and one answer far longer than the other.
+    yield random_samples(2, lengths=(200, 3, 3, 12, 40, 7, 7, 25, 9, 14, 6))
+    # Fewer samples than ranks or stages, and every target on one context-parallel rank.
+    yield [(example_of(range(5, 17), [0, 1] * 6),)]
+
+
+def take_steps(world, model, settings):
+    """SGD with active clipping, so that any wrong scale shows in the next step's gradients."""
+    engine = make_engine(model, world, optimizer="sgd", lr=0.1, clip_grad=0.5, **settings)
+    steps = []
+    for samples in steps_of_varied_shape():
+        loss, gradients = loss_and_gradients(engine, samples)
+        grad_norm = engine.optim_step().grad_norm
+        evaluation = engine.forward(random_samples(3), OBJECTIVE)["loss"].mean.item()
+        steps.append(({"loss": loss, "grad_norm": grad_norm, "eval": evaluation}, gradients))
+    pieces = {
+        (shard.name, str(shard.box)): hashlib.sha256(shard.value.numpy().tobytes()).hexdigest()
+        for shard in engine.store.shards
+    }
+    weights = dict(engine.weights())
+    return {"pieces": pieces} | ({"steps": steps, "weights": weights} if world.is_main else {})
+
+
+def check_layout(model, ranks, tuner, layout):
+    settings = TUNERS[tuner] | layout
+    if ranks == 1:
+        results = [take_steps(ALONE, model, settings)]
+    else:
+        results = start_ranks(take_steps, ranks, model, settings)
+    expected = take_steps(ALONE, model, TUNERS[tuner])
+
+    for (numbers, gradients), wanted in zip(results[0]["steps"], expected["steps"], strict=True):
+        assert numbers == pytest.approx(wanted[0], rel=1e-5)
+        assert_tensors_match(gradients, wanted[1], 1e-5)
+    assert any(numbers["grad_norm"] > 0.5 for numbers, _ in expected["steps"]), "never clipped"
+    assert_tensors_match(results[0]["weights"], expected["weights"], 1e-5)
+
+    copies = defaultdict(set)
+    for result in results:
+        for piece, digest in result["pieces"].items():
+            copies[piece].add(digest)
+    assert [piece for piece, digests in copies.items() if len(digests) > 1] == []
+
+
+@pytest.mark.parametrize(("ranks", "variant", "tuner", "layout"), MATRIX)
+def test_layout_matches_one_process(tiny, ranks, variant, tuner, layout):
+    check_layout(tiny(variant), ranks, tuner, layout)

@@ -1,0 +1,1 @@
+"""Tiny models, data and oracles that the tests share."""

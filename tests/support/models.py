@@ -1,0 +1,112 @@
+"""Tiny random models, built and saved by transformers, with a byte-level tokenizer."""
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+SPECIAL = ["<|end|>", "<|turn|>", "<|text_end|>"]
+VOCAB_SIZE = 256 + len(SPECIAL)  # 7 × 37, so that no tested TP size divides it
+TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
+
+_LLAMA = {
+    "hidden_size": 48,
+    "intermediate_size": 70,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "pad_token_id": 0,
+}
+
+
+def _rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+_SHORT = {"original_max_position_embeddings": 16}
+VARIANTS = {
+    "llama": ("llama", _LLAMA),
+    "llama-tied": ("llama", _LLAMA | {"tie_word_embeddings": True}),
+    "llama-biased": ("llama", _LLAMA | {"attention_bias": True, "mlp_bias": True, "head_dim": 8}),
+    "llama-3-heads": ("llama", _LLAMA | {"num_attention_heads": 3, "num_key_value_heads": 1}),
+    "llama-gelu": ("llama", _LLAMA | {"hidden_act": "gelu"}),
+    "rope-linear": ("llama", _LLAMA | _rope("linear", factor=3.0)),
+    "rope-yarn": ("llama", _LLAMA | _rope("yarn", factor=32.0, **_SHORT)),
+    "rope-dynamic": (
+        "llama",
+        _LLAMA | _rope("dynamic", factor=2.0) | {"max_position_embeddings": 16},
+    ),
+    "rope-llama3": (
+        "llama",
+        _LLAMA | _rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **_SHORT),
+    ),
+    "rope-longrope": (
+        "llama",
+        _LLAMA
+        | _rope("longrope", factor=32.0, short_factor=[1.5] * 6, long_factor=[4.0] * 6, **_SHORT),
+    ),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 7}),
+    "qwen2": (
+        "qwen2",
+        _LLAMA | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2},
+    ),
+    "qwen3": ("qwen3", _LLAMA | {"head_dim": 16, "tie_word_embeddings": True}),
+    "granite": (
+        "granite",
+        _LLAMA
+        | {
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.4,
+            "attention_multiplier": 0.2,
+            "logits_scaling": 2.5,
+            "tie_word_embeddings": True,
+        },
+    ),
+    "gpt2": (
+        "gpt2",
+        {
+            "n_embd": 48,
+            "n_layer": 4,
+            "n_head": 4,
+            "n_positions": 512,
+            "scale_attn_by_inverse_layer_idx": True,
+        },
+    ),
+}
+FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "granite", "gpt2"]
+
+
+def build_tokenizer():
+    vocabulary = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.add_special_tokens(SPECIAL)
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, eos_token=SPECIAL[0], pad_token=SPECIAL[0], chat_template=TEMPLATE
+    )
+
+
+def build_config(variant, **changes):
+    model_type, options = VARIANTS[variant]
+    shared = {"vocab_size": VOCAB_SIZE, "bos_token_id": None, "eos_token_id": 0}
+    return AutoConfig.for_model(model_type, **(shared | options | changes))
+
+
+def save_model(variant, folder, dtype=torch.float32, **save_options):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(build_config(variant))
+    with torch.no_grad():
+        # Norms of one and biases of zero would hide mistakes, and so would flat attention.
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    model.to(dtype).save_pretrained(folder, **save_options)
+    build_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def load_reference(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()

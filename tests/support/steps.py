@@ -1,0 +1,102 @@
+"""Random samples, and one step's result from Plait's engine or from transformers."""
+
+import copy
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from plait import Config
+from plait.batch import Example
+from plait.checkpoint.source import open_model
+from plait.models.initial import RandomWeights
+from plait.objectives.language_model import LanguageModelObjective
+from plait.optim.schedule import Schedule
+from plait.parallel.collate import collate
+from plait.parallel.sharding import FirstOf, Init, ParameterSpec
+from plait.parallel.world import World
+from plait.train import build
+from plait.train.placement import Placement
+from tests.support.models import VOCAB_SIZE
+
+ALONE = World(torch.device("cpu"))
+OBJECTIVE = LanguageModelObjective()
+
+
+def example_of(tokens, weights):
+    tokens = np.asarray(tokens)
+    weights = np.asarray(weights, np.float32).copy()
+    weights[-1] = 0
+    return Example(tokens, np.roll(tokens, -1), weights)
+
+
+def random_samples(seed, lengths=(2, 31, 9, 57, 5, 18, 23)):
+    """Each has a prompt of its own length, and then targets of two weights."""
+    random = np.random.default_rng(seed)
+    samples = []
+    for length in lengths:
+        weights = random.choice([1.0, 0.5], length)
+        weights[: random.integers(length - 1)] = 0
+        tokens = random.integers(VOCAB_SIZE, size=length)
+        tokens[length // 2] = 0  # the padding token, whose embedding is special
+        samples.append((example_of(tokens, weights),))
+    return samples
+
+
+def make_engine(model, world=ALONE, **settings):
+    """A loaded engine. A new adapter's B is not zero, so that A gets a gradient at once."""
+    config = Config(model=model, **settings)
+    source, config = build.choose_tuner(open_model(config), config)
+    blueprint = source.blueprint
+    placement = Placement.of(config, blueprint.spec, world.size)
+    engine = build.training_engine(world, blueprint, placement, config, Schedule("constant"))
+    factors = {
+        name: ParameterSpec(spec.axes, Init(std=0.02))
+        for name, spec in blueprint.parameters.items()
+        if name.endswith(".lora.b") and source.adapter is None
+    }
+    engine.store.load(FirstOf([RandomWeights(factors, 0), source.weights(config.seed)]))
+    return engine
+
+
+def loss_and_gradients(engine, samples):
+    loss = engine.forward_backward(samples, OBJECTIVE)["loss"].mean.item()
+    return loss, {name: gradient.cpu() for name, gradient in engine.gradients()}
+
+
+@torch.no_grad()
+def logits_of(engine, samples):
+    """Of all the samples in one stream."""
+    batch = collate([example for sample in samples for example in sample], engine.mesh)
+    everywhere = torch.arange(len(batch.tokens), device=batch.tokens.device)
+    return engine.decoders[0].eval()(None, batch, lambda out: out.logits(everywhere)).cpu()
+
+
+def reference_step(model, samples):
+    """transformers' logits, loss and gradients, one document at a time."""
+    examples = [example for sample in samples for example in sample]
+    count = sum(np.count_nonzero(example.weights) for example in examples)
+    trunk = model.base_model
+    rotary = getattr(trunk, "rotary_emb", None)
+    logits, total = [], 0.0
+    for example in examples:
+        if rotary is not None:  # dynamic RoPE remembers the longest document so far
+            trunk.rotary_emb = copy.deepcopy(rotary)
+        output = model(torch.tensor(example.tokens)[None].long()).logits[0]
+        losses = F.cross_entropy(output, torch.tensor(example.targets).long(), reduction="none")
+        loss = (losses * torch.tensor(example.weights)).sum() / count
+        loss.backward()
+        logits.append(output.detach())
+        total += loss.item()
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+    return torch.cat(logits), total, gradients
+
+
+def relative_difference(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+
+
+def assert_tensors_match(actual, expected, tolerance=1e-5):
+    assert actual.keys() == expected.keys()
+    differences = {name: relative_difference(actual[name], expected[name]) for name in expected}
+    assert not {name: value for name, value in differences.items() if not value <= tolerance}
