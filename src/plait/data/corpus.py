@@ -69,7 +69,12 @@ class Corpus:
         spans_before = np.searchsorted(self.span_stops, first, side="right")
         return (first < reach) & (np.searchsorted(self.span_starts, reach) > spans_before)
 
-    def example(self, start: int, stop: int, reach: int, source: int) -> Example:
+    def learns_everything(self) -> bool:
+        covered = (self.span_stops - self.span_starts).sum()
+        return bool(covered == len(self.tokens) and np.all(self.span_weights == 1))
+
+    def example(self, piece: list[int], source: int) -> Example:
+        start, stop, reach = piece
         tokens = self.tokens[start:reach].astype(np.int64)
         targets = np.zeros(stop - start, np.int64)
         targets[: len(tokens) - 1] = tokens[1:]

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-import numpy as np
 from rich.text import Text
 
 from plait.batch import Example
@@ -158,22 +157,3 @@ def show_example(
 def _visible(text: str) -> str:
     """Control characters are spelt out, so that data cannot steer the terminal."""
     return text.translate(_VISIBLE).encode(errors="backslashreplace").decode()
-
-
-def histogram(samples: Samples, max_length: int) -> Iterator[Text]:
-    """Row lengths in powers of two, with the share of rows that each such length would hold."""
-    lengths = lengths_of(samples.rows)
-    median, high = np.percentile(lengths, [50, 99], method="lower")
-    yield Text(
-        f"  tokens in a row: least {lengths.min():,}, median {median:,}, 99th percentile {high:,}, "
-        f"most {lengths.max():,}"
-    )
-    edges = np.union1d(2 ** np.arange(48), [max_length])
-    counts = np.bincount(np.searchsorted(edges, lengths))
-    for index in range(np.flatnonzero(counts)[0], len(counts)):
-        bar = "█" * -(-30 * int(counts[index]) // int(counts.max()))
-        longer = len(lengths) - counts[: index + 1].sum()
-        marker = "  ← --max_length" if edges[index] == max_length else ""
-        yield Text(
-            f"  ≤ {edges[index]:>9,} {bar:<30} {counts[index]:>9,} {longer:>9,} longer{marker}"
-        )

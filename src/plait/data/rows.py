@@ -129,7 +129,7 @@ def _detect(keys: tuple[str, ...], renames: tuple[tuple[str, str], ...]) -> Form
     response = one_of(*_RESPONSES) or (query and not instruction and one_of("text")) or None
     context = one_of(*_CONTEXTS) if response else None
     if response and (query or context):
-        name = "Alpaca" if instruction else f"{query or context}/{response}".lower()
+        name = "Alpaca" if instruction else column_name(f"{query or context}/{response}")
         parts = {"query": query, "context": context, "response": response}
         return format_of(name, _read_exchange, history=one_of("history"), **parts, **shared)
     if not query and not response and (text := one_of("text") or one_of("content")):

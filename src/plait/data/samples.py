@@ -37,7 +37,7 @@ class Samples:
 
     def __getitem__(self, index: int) -> Sample:
         pieces = self.pieces[self.bounds[index] : self.bounds[index + 1]].tolist()
-        return tuple(self.corpus.example(a, b, reach, self.source) for a, b, reach in pieces)
+        return tuple(self.corpus.example(piece, self.source) for piece in pieces)
 
 
 @dataclass(frozen=True)

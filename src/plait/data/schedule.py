@@ -65,8 +65,9 @@ class Schedule:
         order = np.concatenate(parts)
         if config.train_dataloader_shuffle or config.dataset_shuffle:
             turn = epoch if config.train_dataloader_shuffle else 0
-            return order[permutation(len(order), config.seed, turn)]
-        if config.interleave_prob:
+            order = order[permutation(len(order), config.seed, turn)]
+        if config.interleave_prob:  # spread each set evenly, so that every step has the asked mix
             places = np.concatenate([(np.arange(size) + 0.5) / size for size in self.sizes])
-            return order[np.argsort(places, kind="stable")]
+            by_set = order[np.argsort(order[:, 0], kind="stable")]
+            order = by_set[np.argsort(places, kind="stable")]
         return order

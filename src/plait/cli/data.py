@@ -1,0 +1,67 @@
+"""`plait data`: show what training would see."""
+
+import datetime
+from collections.abc import Sequence
+from pathlib import Path
+
+from plait.cli.settings import read_settings
+from plait.config.preview import PreviewConfig
+from plait.errors import UserError
+
+
+def run(command: str, flags: Sequence[str]) -> int:
+    config = read_settings(PreviewConfig, command, flags)
+
+    from rich.console import Console
+
+    from plait.data import load_tokenizer, prepare_data
+    from plait.data.preview import export_indexed, preview
+
+    config_file, tokenizer_folder = _locate(config)
+    vocab_size, max_positions = _sizes(config_file)
+    tokenizer = load_tokenizer(
+        tokenizer_folder,
+        trust_remote_code=config.trust_remote_code,
+        chat_template=config.chat_template,
+    )
+    data = prepare_data(
+        config,
+        tokenizer,
+        max_positions=max_positions,
+        vocab_size=vocab_size,
+        today=datetime.date.today(),
+        train=bool(config.dataset or config.output_prefix or not config.val_dataset),
+    )
+    lines = list(preview(data, tokenizer, config.examples))
+    if config.output_prefix is not None:
+        lines += export_indexed(data, Path(config.output_prefix).expanduser(), vocab_size)
+    Console(highlight=False, soft_wrap=True).print(*lines, sep="\n")
+    return 0
+
+
+def _locate(config: PreviewConfig) -> tuple[Path, Path]:
+    """The model's config file and its tokenizer's folder. It need not be of a known family."""
+    from plait.checkpoint import hub, peft
+    from plait.checkpoint.source import open_model
+
+    patterns = ("config.json", peft.CONFIG_FILE, *hub.TOKENIZER_FILES)
+    path = hub.locate("--model", config.model, patterns, config.model_revision)
+    config_file = path if path.is_file() else path / "config.json"
+    if config.adapters or not config_file.exists():
+        source = open_model(config)
+        return source.side_files["config.json"], source.tokenizer_folder
+    if config.tokenizer is not None:
+        return config_file, hub.locate("--tokenizer", config.tokenizer, patterns)
+    return config_file, config_file.parent
+
+
+def _sizes(config_file: Path) -> tuple[int, int]:
+    """The vocabulary's size and the context length."""
+    from transformers import AutoConfig
+
+    try:
+        model = AutoConfig.from_pretrained(config_file, trust_remote_code=False).get_text_config()
+        return model.vocab_size, getattr(model, "max_position_embeddings", None) or 2**31
+    except Exception as error:  # its validators raise many kinds
+        cause = " ".join(str(error).split())
+        raise UserError(f"{config_file}: not the config of a language model: {cause}") from None

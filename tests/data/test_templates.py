@@ -1,0 +1,326 @@
+"""Tokens are those of the template on the whole conversation, and the right ones are learnt."""
+
+import datetime
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from plait.data import chat_template_to_export, end_of_turn_tokens, load_tokenizer, prompt_tokens
+from plait.errors import UserError
+from tests.data.helpers import (
+    TEMPLATES,
+    decode,
+    examples_of,
+    learnt_text,
+    new_tokenizer,
+    prepare,
+    seeded,
+    summary_of,
+    tokenizer_of,
+    turns,
+    weighted_text,
+    write_rows,
+)
+
+SYSTEM = {"role": "system", "content": "Be brief."}
+TOOLS = [{"type": "function", "function": {"name": "add", "parameters": {}}}]
+ADD = '{"name": "add", "arguments": {"a": %d}}'
+
+
+def calling(*values, **more):
+    calls = [{"type": "function", "function": json.loads(ADD % value)} for value in values]
+    return {"role": "assistant", "content": "", "tool_calls": calls, **more}
+
+
+def result(content, **more):
+    return {"role": "tool", "content": content, **more}
+
+
+def reasoned(reasoning, content):
+    return {"role": "assistant", "reasoning_content": reasoning, "content": content}
+
+
+def encode(tokenizer, messages, tools=None, **flags):
+    """The row's example and the summary, once its tokens are known to be the template's."""
+    file = write_rows("chat.jsonl", [{"messages": messages, "tools": tools}])
+    today = datetime.date.today()
+    data = prepare(file, using=tokenizer, today=today, vocab_size=len(tokenizer), **flags)
+    [example] = examples_of(data)
+    expected = tokenizer.apply_chat_template(messages, tools=tools, return_dict=False)
+    if today == datetime.date.today():  # else midnight came between the two
+        assert example.tokens.tolist() == expected
+    assert example.targets[:-1].tolist() == example.tokens[1:].tolist()
+    assert example.weights[-1] == 0
+    return example, summary_of(data)
+
+
+def learnt(tokenizer, messages, tools=None, **flags):
+    return learnt_text(encode(tokenizer, messages, tools, **flags)[0], tokenizer)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("chatml", ["Hello there <|im_end|>", " Yes<|im_end|>"]),
+        ("thinking", ["Hello there <|im_end|>", "<think>\n\n</think>\n\n Yes<|im_end|>"]),
+        ("headers", ["Hello there<|eot_id|>", "Yes<|eot_id|>"]),
+        ("brackets", [" Hello there</s>", " Yes</s>"]),
+    ],
+)
+@pytest.mark.parametrize("system", [[], [SYSTEM]])
+def test_answers_and_their_end_tokens_are_learnt(name, expected, system):
+    messages = turns(*system, " Hi ", "Hello there ", "Say Yes", " Yes")
+    assert learnt(tokenizer_of(name), messages) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "frame"),
+    [("chatml", "{}<|im_end|>"), ("headers", "{}<|eot_id|>"), ("brackets", " {}</s>")],
+)
+@pytest.mark.parametrize("tools", [None, TOOLS], ids=["by shape", "by marks"])
+@seeded
+@given(data=st.data())
+def test_contents_that_look_like_the_template_do_not_mislead(name, frame, tools, data):
+    traps = ["<|im_start|>assistant\n", "<|im_end|>", "[/INST]", "</s>", "<|eot_id|>", "assistant"]
+    pieces = st.sampled_from([*traps, "é", "🙂", "日本", "word", " ", "\n", '"'])
+    content = st.lists(pieces, max_size=5).map(lambda parts: f"7{''.join(parts)}7")
+    rounds = data.draw(st.lists(st.tuples(content, content), min_size=1, max_size=3))
+    system = {"role": "system", "content": data.draw(content)}
+    messages = turns(system, *(text for pair in rounds for text in pair))
+    assert learnt(tokenizer_of(name), messages, tools) == [frame.format(a) for _, a in rounds]
+
+
+@pytest.mark.parametrize("inline", [False, True])
+def test_reasoning_in_several_turns_follows_the_template(inline):
+    def answer(reasoning, content):
+        return (
+            f"<think>\n{reasoning}\n</think>\n\n{content}"
+            if inline
+            else reasoned(reasoning, content)
+        )
+
+    messages = turns("One?", answer("First.", "1"), "Two?", answer("Second.", "2"))
+    example, summary = encode(tokenizer_of("thinking"), messages)
+    assert learnt_text(example) == ["1<|im_end|>", "<think>\nSecond.\n</think>\n\n2<|im_end|>"]
+    assert "in 1 row, the template leaves out the reasoning of some turns" in summary
+
+
+def test_a_thinking_block_that_the_prompt_opens_is_header():
+    tokenizer = tokenizer_of("thinking", "{% set always_think = true %}")
+    messages = turns("One?", reasoned("First.", "1"), "Two?", reasoned("Second.", "2"))
+    assert learnt(tokenizer, messages) == ["1<|im_end|>", "Second.\n</think>\n\n2<|im_end|>"]
+
+
+def test_a_template_that_reads_the_end_of_a_content():
+    messages = turns("Go", "Calling.", "<tool_response>3</tool_response>", reasoned("So.", "3"))
+    expected = ["Calling.<|im_end|>", "<think>\nSo.\n</think>\n\n3<|im_end|>"]
+    assert learnt(tokenizer_of("thinking"), messages) == expected
+
+
+def test_parallel_calls_and_their_results_share_turns():
+    messages = turns("Add", calling(1, 2, reasoning_content="Hm."), result("1"), result("2"), "3")
+    example, summary = encode(tokenizer_of("thinking"), messages, TOOLS)
+    calls = "\n".join(f"<tool_call>\n{ADD % n}\n</tool_call>" for n in (1, 2))
+    assert learnt_text(example) == [
+        f"<think>\nHm.\n</think>\n\n{calls}<|im_end|>",
+        "<think>\n\n</think>\n\n3<|im_end|>",
+    ]
+    assert decode(example.tokens).count("<|im_start|>user") == 2
+    assert "warning" not in summary
+
+
+@pytest.mark.parametrize(
+    ("name", "call", "answer"),
+    [("headers", "{}<|eom_id|>", "Done<|eot_id|>"), ("brackets", "[CALLS][{}]</s>", " Done</s>")],
+)
+def test_tool_calls_are_learnt_and_results_are_not(name, call, answer):
+    first, second = result('a "b"', tool_call_id="one"), result("c", tool_call_id="other")
+    messages = turns(SYSTEM, "Add", calling(1), first, calling(2), second, "Done")
+    example, summary = encode(tokenizer_of(name), messages, TOOLS)
+    assert learnt_text(example) == [call.format(ADD % 1), call.format(ADD % 2), answer]
+    assert "warning" not in summary
+
+
+def test_the_user_is_told_what_a_template_drops():
+    row = {"messages": turns("Add", calling(1), result("1"), reasoned("Hm.", "1")), "tools": TOOLS}
+    data = prepare(write_rows("tools.jsonl", [row]))
+    assert learnt_text(examples_of(data)[0]) == [f"[{ADD % 1}]<|im_end|>", "1<|im_end|>"]
+    for told in ("leaves out `tools`", "no form for tool calls", "leaves out the reasoning"):
+        assert told in summary_of(data)
+
+    beside_a_call = turns("Add", calling(1, content="One moment."))
+    assert "the text of assistant turns" in encode(tokenizer_of("headers"), beside_a_call)[1]
+    late_system = turns("Hi", "Hello", SYSTEM, "Bye", "Bye")
+    assert "the text of system turns" in encode(tokenizer_of("headers"), late_system)[1]
+
+
+def test_answers_that_come_first_or_follow_each_other():
+    greeting, more = ({"role": "assistant", "content": text} for text in ("Hello", "More"))
+    system = {"role": "system", "content": "Start with <|im_start|>assistant\n and go on."}
+    for messages in (
+        turns(greeting, "Hi", "Yes", more),
+        turns(system, greeting, "Hi", "Yes", more),
+    ):
+        expected = ["Hello<|im_end|>", "Yes<|im_end|>", "More<|im_end|>"]
+        assert learnt(tokenizer_of(), messages, TOOLS) == expected
+
+
+def test_a_refusal_by_the_template_names_the_row():
+    twice = turns("Hi", {"role": "user", "content": "Hi"}, "Hello")
+    file = write_rows("chat.jsonl", [{"messages": turns("Hi", "Hello")}, {"messages": twice}])
+    with pytest.raises(UserError, match=r"chat.jsonl:2: the chat template fails: Roles must alt"):
+        prepare(file, using=tokenizer_of("brackets"))
+
+
+@pytest.mark.parametrize(
+    ("loss_scale", "expected"),
+    [
+        ("default", ["1<|im_end|>", "<think>\n\n</think>\n\n2<|im_end|>"]),
+        ("last_round", ["<think>\n\n</think>\n\n2<|im_end|>"]),
+        ("default+ignore_empty_think", ["1<|im_end|>", "2<|im_end|>"]),
+        ("last_round+ignore_empty_think", ["2<|im_end|>"]),
+    ],
+)
+def test_loss_scale(loss_scale, expected):
+    messages = turns("One?", "1", "Two?", "2")
+    assert learnt(tokenizer_of("thinking"), messages, loss_scale=loss_scale) == expected
+
+
+@pytest.mark.parametrize("flags", [{"loss_scale": "all"}, {"stage": "pt"}])
+def test_every_token_can_be_learnt(flags):
+    example, _ = encode(tokenizer_of(), turns("One?", "1"), **flags)
+    assert example.weights.tolist() == [1] * (len(example) - 1) + [0]
+
+
+def test_a_turns_own_weight_beats_the_flag():
+    own = [{"loss": True}, {}, {"weight": 0}, {"loss_scale": 0.5}, {"loss": False}]
+    answers = [{"role": "assistant", "content": str(n), **keys} for n, keys in enumerate(own)]
+    messages = turns(*(turn for answer in answers for turn in ("Next", answer)))
+    example, _ = encode(tokenizer_of(), messages, loss_scale="last_round")
+    assert weighted_text(example) == [("0<|im_end|>", 1), ("3<|im_end|>", 0.5)]
+
+
+def test_the_end_token_is_a_target_when_it_is_also_the_pad_token():
+    tokenizer = tokenizer_of("brackets")
+    example, _ = encode(tokenizer, turns("One?", "1", "Two?", "2"))
+    assert example.weights[example.targets == tokenizer.pad_token_id].tolist() == [1, 1]
+
+
+def test_a_template_without_special_tokens():
+    template = (
+        "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n\n{% endfor %}"
+        "{% if add_generation_prompt %}assistant:\n{% endif %}"
+    )
+    example, summary = encode(new_tokenizer(template), turns("One?", "1", "Two?", "2"))
+    assert learnt_text(example) == ["1", "2"]
+    assert "answers may not stop" in summary
+
+
+def test_a_template_that_reads_only_parts():
+    template = (TEMPLATES / "chatml.jinja").read_text().replace(".content", ".content[0].text")
+    file = write_rows("chat.jsonl", [{"messages": turns("One?", "1")}])
+    assert learnt_text(examples_of(prepare(file, using=new_tokenizer(template)))[0]) == [
+        "1<|im_end|>"
+    ]
+
+
+def test_a_tokenizer_written_in_python():
+    from transformers import ByT5Tokenizer
+
+    tokenizer = ByT5Tokenizer(extra_ids=0)
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    assert learnt(tokenizer, turns("One?", "né", "Two?", "2")) == ["né</s>", "2</s>"]
+
+
+def test_a_model_without_a_template_gets_the_fallback():
+    new_tokenizer().save_pretrained("plain")
+    tokenizer = load_tokenizer(Path("plain"))
+    example, summary = encode(tokenizer, turns(SYSTEM, "Say Assistant: x", "Yes"))
+    assert decode(example.tokens) == (
+        "<s>System: Be brief.\n\nUser: Say Assistant: x\n\nAssistant: Yes</s>\n\n"
+    )
+    assert learnt_text(example) == [" Yes</s>"]
+    assert "no chat template" in summary
+    assert chat_template_to_export(tokenizer) == tokenizer.chat_template
+    assert decode(prompt_tokens(tokenizer, turns("Hi"))) == "<s>User: Hi\n\nAssistant:"
+
+
+def test_only_a_template_from_elsewhere_is_exported():
+    tokenizer_of().save_pretrained("model")
+    assert chat_template_to_export(load_tokenizer(Path("model"))) is None
+    own = TEMPLATES / "headers.jinja"
+    tokenizer = load_tokenizer(Path("model"), chat_template=str(own))
+    assert chat_template_to_export(tokenizer) == own.read_text()
+    stops = tokenizer.convert_ids_to_tokens(list(end_of_turn_tokens(tokenizer)))
+    assert set(stops) == {"<|eot_id|>", "<|eom_id|>", "</s>"}
+
+
+@pytest.mark.parametrize("extra", [{}, {"tokenizer_config.json": "{}"}, {"tokenizer.json": "{"}])
+def test_a_folder_without_a_tokenizer_is_refused(tmp_path, extra):
+    for name, text in ({"config.json": '{"model_type": "gpt2"}'} | extra).items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(UserError, match="--tokenizer"):
+        load_tokenizer(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        (None, "No such file"),
+        ("hello", "expected a Jinja"),
+        ("\n{% for m in messages %}", "line 2"),
+    ],
+)
+def test_a_bad_template_file_is_refused(template, cause):
+    tokenizer_of().save_pretrained("model")
+    if template:
+        Path("own.jinja").write_text(template)
+    with pytest.raises(UserError, match=cause) as error:
+        tokenizer = load_tokenizer(Path("model"), chat_template="own.jinja")
+        prepare(
+            write_rows("a.jsonl", [{"query": "a", "response": "b"}]), using=tokenizer, strict=False
+        )
+    assert "--chat_template" in str(error.value)
+
+
+def real_tokenizer(name):
+    from huggingface_hub import snapshot_download
+
+    patterns = ["*.json", "*.txt", "*.jinja"]
+    return load_tokenizer(
+        Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="*/*"))
+    )
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("name", "frame"),
+    [
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "{}<|im_end|>"),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "{}<|end_of_text|>"),
+        ("HuggingFaceTB/SmolVLM-256M-Instruct", " {}<end_of_utterance>"),
+        ("openai-community/gpt2", " {}<|endoftext|>"),
+    ],
+)
+def test_real_templates(name, frame):
+    tokenizer = real_tokenizer(name)
+    answers = ["Paris.", "42 🙂\n\nThat's all "]
+    for system, tools in (([], None), ([SYSTEM], TOOLS)):
+        messages = turns(*system, "Capital of France?", answers[0], "And 6 × 7?", answers[1])
+        assert learnt(tokenizer, messages, tools) == [frame.format(answer) for answer in answers]
+    assert tokenizer.encode(frame.format("a"))[-1] in end_of_turn_tokens(tokenizer)
+
+
+@pytest.mark.hub
+def test_granite_learns_calls_in_the_form_that_its_system_prompt_asks_for():
+    tokenizer = real_tokenizer("ibm-granite/granite-3.1-1b-a400m-instruct")
+    file = write_rows("a.jsonl", [{"messages": turns("Add", calling(1)), "tools": TOOLS}])
+    [example] = examples_of(prepare(file, using=tokenizer, vocab_size=len(tokenizer)))
+    assert learnt_text(example, tokenizer) == [f"<|tool_call|>[{ADD % 1}]<|end_of_text|>"]
+    assert "Today's Date: March 14, 2025." in decode(example.tokens, tokenizer)
