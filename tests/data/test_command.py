@@ -46,6 +46,14 @@ def test_data_cannot_steer_the_terminal(plait_data):
     assert "\x1b" not in output and r"\x1b[2J [red]b" in output
 
 
+def test_a_terminal_that_has_only_ascii(plait_data, monkeypatch):
+    write_rows("a.jsonl", [{"text": "a café"}])
+    with Path("out.txt").open("w", encoding="ascii") as output, monkeypatch.context() as patch:
+        patch.setattr("sys.stdout", output)
+        assert plait_data("--dataset", "a.jsonl")[0] == 0
+    assert r"caf\xe9" in Path("out.txt").read_text()
+
+
 def test_a_bad_row_exits_2_with_its_place(plait_data):
     write_rows("a.jsonl", [*numbered(1), {"query": "a"}])
     code, output = plait_data("--dataset", "a.jsonl")

@@ -105,6 +105,34 @@ def test_tables_as_spreadsheets_save_them(table):
     assert pairs_in("a.csv") == PAIRS
 
 
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ("query,response\nIndent,    pass\n", [["Indent", "    pass"]]),
+        ('"query", "response"\n"a, b", c\n', [["a, b", "c"]]),
+    ],
+)
+def test_spaces_after_a_separator_are_text_unless_the_header_has_them(table, expected):
+    Path("a.csv").write_text(table)
+    assert pairs_in("a.csv") == expected
+
+
+@pytest.mark.parametrize(
+    "table", ["text\na, b\nc\n", 'Title\n\ntext\n"a, b"\nc\n', "text;\na, b;\nc;\n"]
+)
+def test_a_table_of_one_column(table):
+    Path("a.csv").write_text(table)
+    assert [record.value for record in read_file(Path("a.csv"))] == [
+        {"text": "a, b"},
+        {"text": "c"},
+    ]
+
+
+def test_data_that_looks_like_a_header_is_data():
+    Path("a.csv").write_text(",Ask,Reply\n0,a,b\n1,question,answer\n")
+    assert [record.value["ask"] for record in read_file(Path("a.csv"))] == ["a", "question"]
+
+
 def test_a_title_above_columns_that_must_be_renamed():
     Path("a.csv").write_text("May;\n\nAsk;Reply\nq;#0#\nq;#1#\n")
     data = prepare("a.csv", columns={"Ask": "query", "Reply": "response"})
@@ -160,7 +188,11 @@ def test_a_text_file_is_one_document_however_it_is_read(monkeypatch, words):
         ("a.json", '[\n{"text": "a"},\n{"text":\n oops}]', "a.json:4: not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n', "a.json:3: .*cut short"),
         ("a.json", "[" * 100_000, "a.json:1: .*64 levels"),
-        ("a.csv", 'query,response\n"a\nb",c\nd,e,f\n', "a.csv:4: .*3 cells and the header has 2"),
+        (
+            "a.csv",
+            'query,response\n"a\nb",c\nd,e,f\n',
+            "a.csv:4: .*header has 2 cells and this row has 3",
+        ),
         ("a.csv", 'query,response\na,"b\nc,d\n', "a.csv:2: .*quote is not closed"),
         ("a.csv", "query,Query,response\na,b,c\n", "a.csv:1: two columns are named 'query'"),
         ("a.csv", "a,b\nc,d\n", "a.csv:2: no known format"),

@@ -1,6 +1,8 @@
 """`plait data`: show what training would see."""
 
 import datetime
+import io
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -35,6 +37,8 @@ def run(command: str, flags: Sequence[str]) -> int:
     lines = list(preview(data, tokenizer, config.examples))
     if config.output_prefix is not None:
         lines += export_indexed(data, Path(config.output_prefix).expanduser(), vocab_size)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # data may hold what the terminal cannot show
+        sys.stdout.reconfigure(errors="backslashreplace")
     Console(highlight=False, soft_wrap=True).print(*lines, sep="\n")
     return 0
 

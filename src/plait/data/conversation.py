@@ -65,15 +65,15 @@ def kind_of(value: Any) -> str:
     return kinds.get(type(value)) or repr(value)[:40]
 
 
-def add_turns(conversation: Conversation, turns: Any, column: str) -> None:
-    for number, turn in enumerate(as_list(turns, f"`{column}`"), 1):
+def add_turns(conversation: Conversation, turns: Any, what: str) -> None:
+    for number, turn in enumerate(as_list(turns, what), 1):
         try:
             if not isinstance(turn, dict):
                 raise BadRow(f"expected an object with role and content, not {kind_of(turn)}")
             fields = {key.strip().lower(): item for key, item in turn.items() if item is not None}
             _add_turn(conversation, fields)
         except BadRow as error:
-            raise BadRow(f"turn {number} of `{column}`: {error}") from None
+            raise BadRow(f"turn {number} of {what}: {error}") from None
 
 
 def _add_turn(conversation: Conversation, turn: dict[str, Any]) -> None:

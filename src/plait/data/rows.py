@@ -168,7 +168,7 @@ def _rename(keys: tuple[str, ...], renames: Mapping[str, str]) -> dict[str, str]
 
 def _read_turns(row: dict[str, Any]) -> Row:
     conversation = Conversation()
-    add_turns(conversation, row["turns"], "messages")
+    add_turns(conversation, row["turns"], "the conversation")
     if not conversation.messages:
         raise BadRow("the conversation has no turns")
     first, *rest = conversation.messages
@@ -181,7 +181,7 @@ def _read_exchange(row: dict[str, Any]) -> Row:
     conversation = Conversation()
     for pair in as_list(row.get("history", []), "`history`"):
         if isinstance(pair, dict):
-            add_turns(conversation, [pair], "history")
+            add_turns(conversation, [pair], "`history`")
         elif isinstance(pair, list) and len(pair) == 2:
             conversation.add("user", as_text(pair[0], "a query in `history`"))
             conversation.add("assistant", as_text(pair[1], "a response in `history`"))
@@ -189,7 +189,7 @@ def _read_exchange(row: dict[str, Any]) -> Row:
             raise BadRow("`history` must be a list of [query, response] pairs")
 
     if _is_turns(row.get("query")):  # TRL's prompt and completion: only the completion is learnt
-        add_turns(conversation, row["query"], "prompt")
+        add_turns(conversation, row["query"], "the prompt")
         conversation.weights = [weight or 0.0 for weight in conversation.weights]
     else:
         parts = [as_text(row[part], "the question") for part in ("query", "context") if part in row]
@@ -197,7 +197,7 @@ def _read_exchange(row: dict[str, Any]) -> Row:
         if not conversation.messages[-1]["content"]:
             raise BadRow("the question is empty")
     if _is_turns(row["response"]):
-        add_turns(conversation, row["response"], "completion")
+        add_turns(conversation, row["response"], "the completion")
     else:
         conversation.add("assistant", as_text(row["response"], "the answer"))
     return _finish(conversation, row)

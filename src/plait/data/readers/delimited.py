@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 from plait.data.readers.text import open_text
@@ -16,13 +16,19 @@ from plait.data.rows import KNOWN_COLUMNS, column_name
 _SEPARATORS = ",\t;|"
 _HINT = re.compile(r'"?sep=(.)"?\n', re.IGNORECASE)  # Excel's first line
 _SAMPLE_ROWS = 50
+_TITLE_ROWS = 6  # in a table of one column, where a title looks like any row
+_BAD_QUOTES = (
+    "a cell's opening quote is not closed at the cell's end. Put quotes around the whole cell, "
+    "and double those inside it"
+)
 
 
 @dataclass(frozen=True)
 class _Layout:
     separator: str
     header: int  # rows above the header
-    evidence: tuple[int, int, int]  # the best guess has the most
+    spaced: bool  # a space follows each separator, and is not part of the cell
+    evidence: tuple[int, bool, int]  # the best guess has the most
 
 
 def read_table(path: Path) -> Iterator[Record]:
@@ -34,7 +40,7 @@ def read_table(path: Path) -> Iterator[Record]:
     layout = max(guesses, key=lambda guess: guess.evidence)
 
     name = str(path)
-    rows = islice(_split_rows(path, layout.separator), layout.header, None)
+    rows = islice(_split_rows(path, layout), layout.header, None)
     line, header = next(rows, (1, []))
     if isinstance(header, BadRow):
         raise ContentError(f"{name}:{line}: {header}.")
@@ -50,31 +56,40 @@ def read_table(path: Path) -> Iterator[Record]:
 
 
 def _guess(head: str, separator: str) -> _Layout:
-    """The header is the row with the most known names, or else the first of the usual width."""
     rows = list(islice(csv.reader(io.StringIO(head), delimiter=separator), _SAMPLE_ROWS))
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     if not any(filled):
-        return _Layout(separator, len(rows), (0, 0, 0))
-    widths = Counter(len(row) for row, count in zip(rows, filled, strict=True) if count)
-    width, regular = max(widths.items(), key=lambda item: (item[1], item[0]))
-    known = [len(KNOWN_COLUMNS.intersection(map(column_name, row))) for row in rows]
-    # A title has one cell and no known name, so no row below a wider one can be the header.
-    first_wide = next((index for index, count in enumerate(filled) if count > 1), len(rows))
-    titled = [index for index, row in enumerate(rows) if known[index] and len(row) >= width]
-    if titled and (max(known) > 1 or titled[0] <= first_wide):
-        header = max(titled, key=known.__getitem__)
-    elif width > 1 and first_wide < len(rows):
-        header = first_wide
-    else:
-        header = next(index for index, count in enumerate(filled) if count)
-    return _Layout(separator, header, (known[header], regular if width > 1 else 0, width))
+        return _Layout(separator, 0, False, (0, False, 0))
+    known = [sum(column_name(cell).strip('"') in KNOWN_COLUMNS for cell in row) for row in rows]
+    header = _find_header(filled, known)
+    names = rows[header]
+    spaced = len(names) > 1 and all(name.startswith(" ") for name in names[1:])
+    regular = sum(len(row) == len(names) for row in rows[header:])
+    return _Layout(separator, header, spaced, (known[header], len(names) > 1, regular))
 
 
-def _split_rows(path: Path, separator: str) -> Iterator[tuple[int, list[str] | BadRow]]:
+def _find_header(filled: list[int], known: list[int]) -> int:
+    """The header's row, given each row's number of filled cells and of known column names."""
+    counts = Counter(filter(None, filled))
+    usual = max(counts, key=lambda count: (counts[count], count))
+    wide = min(usual, 2)  # a title fills one cell
+    candidates = [row for row, count in enumerate(filled) if count >= wide]
+    # No title is as full as the data, so a later row is data even if its words are known ones.
+    first_full = filled.index(usual) if usual > 1 else candidates[:_TITLE_ROWS][-1]
+    named = (row for row in candidates if known[row] and row <= first_full)
+    nearly_full = (
+        row for row in candidates if filled[row] >= usual - 1
+    )  # pandas' index has no name
+    return next(chain(named, nearly_full))
+
+
+def _split_rows(path: Path, layout: _Layout) -> Iterator[tuple[int, list[str] | BadRow]]:
     """Each row's cells, with the line that it starts on."""
     with open_text(path) as file:
         lines = iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), "")
-        reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
+        reader = csv.reader(
+            lines, delimiter=layout.separator, strict=True, skipinitialspace=layout.spaced
+        )
         while True:
             line = reader.line_num + 1
             try:
@@ -93,17 +108,11 @@ def _split_rows(path: Path, separator: str) -> Iterator[tuple[int, list[str] | B
                 yield line, cells
 
 
-_BAD_QUOTES = (
-    "a cell's opening quote is not closed at the cell's end. Put quotes around the whole cell, "
-    "and double those inside it"
-)
-
-
 def _row_of(names: list[str], cells: list[str], separator: str) -> dict[str, str] | BadRow:
     named = max((index + 1 for index, name in enumerate(names) if name), default=0)
     if len(cells) < named or any(map(str.strip, cells[named:])):
         return BadRow(
-            f"the row has {len(cells)} cells and the header has {named}. "
+            f"the header has {named} cells and this row has {len(cells)}. "
             f"A cell that holds {separator!r} or a line break needs quotes around it"
         )
     return {name: cell for name, cell in zip(names, cells, strict=False) if name}
