@@ -122,7 +122,7 @@ def test_an_unusable_cache_folder_is_named(monkeypatch):
 
 
 def test_worker_processes_give_the_same_tokens(cache):
-    file = write_rows("a.jsonl", numbered(700))
+    file = write_rows("a.jsonl", numbered(2500))
     expected = contents(examples_of(prepare(file)))
     shutil.rmtree(cache)
     assert contents(examples_of(prepare(file, dataset_num_proc=2))) == expected

@@ -108,7 +108,10 @@ def test_truncation(strategy, tokens, weights, shown):
 @pytest.mark.parametrize("packing", [False, True])
 def test_rows_with_nothing_to_learn_are_counted_and_cannot_be_all(streaming, packing):
     flags = {"streaming": streaming, "packing": packing}
-    idle = [{"messages": turns("Hi")}, {"query": "Hi", "response": " "}]
+    idle = [
+        {"messages": turns("Hi")},
+        {"input": "Hi", "output": [{"role": "assistant", "content": "No", "loss": False}]},
+    ]
     data = prepare(write_rows("a.jsonl", idle + numbered(1)), **flags)
     assert "1 row kept, 2 dropped with nothing to learn" in summary_of(data)
     with pytest.raises(UserError, match="nothing is left: 2 dropped with nothing to learn"):

@@ -160,6 +160,24 @@ def test_columnar_files_equal_json_lines():
         assert contents(examples_of(prepare(name))) == expected
 
 
+def test_a_shared_type_adds_no_keys_to_tools_or_calls():
+    def row(key):
+        call = {"function": {"name": "f", "arguments": {key: 1}}}
+        messages = turns("Go", {"role": "assistant", "tool_calls": [call]})
+        return {"messages": messages, "tools": [{"name": "f", "parameters": {key: "int"}}]}
+
+    rows = [row("x"), row("y")]
+    pq.write_table(pa.Table.from_pylist(rows), "structs.parquet")
+    as_json = pa.array([json.dumps(row["messages"]) for row in rows], pa.json_())
+    tools = pa.array([json.dumps(json.dumps(row["tools"])) for row in rows], pa.json_())
+    pq.write_table(pa.table({"messages": as_json, "tools": tools}), "json.parquet")
+    expected, *others = (
+        contents(examples_of(prepare(name, using=tokenizer_of("thinking"))))
+        for name in (write_rows("a.jsonl", rows), "structs.parquet", "json.parquet")
+    )
+    assert others == [expected, expected]
+
+
 @seeded
 @given(
     words=st.lists(

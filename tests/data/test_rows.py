@@ -198,7 +198,13 @@ def test_a_bad_row_is_named_or_skipped(row, cause):
     assert "skipped a.jsonl:3: " in summary_of(data)
 
 
-def test_the_first_fault_in_a_long_file_is_the_one_reported():
+def test_an_empty_answer_is_pointed_out():
+    Path("a.csv").write_text("query,response\nHi,Hello\nHi,\n")
+    assert "in 1 row, an answer is empty" in summary_of(prepare("a.csv"))
+
+
+def test_the_first_fault_in_a_long_file_is_the_one_reported(monkeypatch):
+    monkeypatch.setattr("plait.data.cache._CHUNK_ROWS", 256)
     rows = [GOOD] * 300 + [{"query": "a"}] + [GOOD] * 400 + [{}]
     Path("a.json").write_text(json.dumps(rows, indent=1)[:-1])
     with pytest.raises(UserError, match=r"^a.json:1202: no answer"):

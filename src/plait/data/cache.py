@@ -8,6 +8,7 @@ import shutil
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -27,7 +28,7 @@ from plait.data.records import ContentError, Record
 from plait.data.sources import Source
 from plait.errors import UserError
 
-_CHUNK_ROWS = 256
+_CHUNK_ROWS = 1024
 _POSITIONS = ("ends", "span_starts", "span_stops")
 
 
@@ -85,7 +86,7 @@ def digest_of(value: object) -> str:
 def _code_version() -> str:
     """Tokens depend on the code that reads and renders rows, too."""
     package = Path(__file__).parent
-    names = "cache conversation corpus encode readers/* records render rows template"
+    names = "cache conversation corpus encode readers/* records render rows supervision template"
     files = sorted(path for name in names.split() for path in package.glob(f"{name}.py"))
     code = [path.read_text(encoding="utf-8") for path in files]
     return digest_of([code, *map(version, ("plait", "transformers", "tokenizers"))])
@@ -199,6 +200,11 @@ def _encode_all(source: Source, encoder: Encoder, processes: int) -> Iterator[tu
             raise
         while pending:
             yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise UserError(
+            "A --dataset_num_proc worker died. It may have run out of memory; and a script that "
+            "starts workers needs `if __name__ == '__main__':`. --dataset_num_proc 1 starts none."
+        ) from None
     finally:
         pool.shutdown(cancel_futures=True)
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import hashlib
-import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -20,17 +19,15 @@ from plait.data.corpus import Corpus, Tally
 from plait.data.records import BadRow, ContentError, Passage, Record, is_valid_text
 from plait.data.render import render
 from plait.data.rows import Row, Tokens, checked_renames, read_row
+from plait.data.supervision import WeightedSpan, has_empty_answer, learnt_spans
 from plait.data.template import ChatTemplate, shared_length
 from plait.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-WeightedSpan = tuple[int, int, float]
-
 CONVERSATIONS, TEXT, TOKEN_IDS = "conversations", "text", "token ids"
 _KINDS = {Conversation: CONVERSATIONS, Passage: TEXT, Tokens: TOKEN_IDS}
-_EMPTY_THINKING = re.compile(r"\s*(<think>)?\s*</think>\s*")
 _CHARACTERS_PER_ROW = 4096
 
 
@@ -168,30 +165,10 @@ class Encoder:
     def _render(self, conversation: Conversation) -> tuple[_Chat, list[str]]:
         conversation.default_system(self._system)
         rendering = render(self._template, conversation)
-        text, messages = rendering.text, conversation.messages
-        learnt_from = 0
-        if self._loss_scale.startswith("last_round"):
-            last_answer = max(rendering.answers, default=0)
-            questions = (n for n in range(last_answer) if messages[n]["role"] == "user")
-            learnt_from = max(questions, default=0)
-
-        spans: list[WeightedSpan] = []
-        for index, (start, stop) in rendering.answers.items():
-            weight, message = conversation.weights[index], messages[index]
-            if weight is None:
-                # An empty answer is a gap in the data; learning it would teach silence.
-                said = message["content"].strip() or message.keys() - {"role", "content", "name"}
-                weight = float(self._loss_scale == "all" or (bool(said) and index >= learnt_from))
-            if "ignore_empty_think" in self._loss_scale and (
-                empty := _EMPTY_THINKING.match(text, start, stop)
-            ):
-                start = empty.end()
-            spans.append((start, stop, weight))
-        if self._loss_scale == "all":
-            spans = _fill_gaps(spans, len(text))
-        return _Chat(
-            text, [span for span in spans if span[2] and span[0] < span[1]]
-        ), rendering.notes
+        spans, notes = learnt_spans(conversation, rendering, self._loss_scale), rendering.notes
+        if has_empty_answer(conversation):
+            notes = [*notes, "an answer is empty, which teaches the model to say nothing"]
+        return _Chat(rendering.text, spans), notes
 
     def _tokenise(self, texts: list[str], kind: str) -> list[Any]:
         if self._backend is None:
@@ -233,14 +210,6 @@ class Encoder:
         if row.last and ids[-1:] != [end]:
             ids.append(end)
         return ids, [(0, len(ids), 1.0)]
-
-
-def _fill_gaps(spans: list[WeightedSpan], length: int) -> list[WeightedSpan]:
-    filled, position = [], 0
-    for span in spans:
-        filled += [(position, span[0], 1.0), span]
-        position = span[1]
-    return [*filled, (position, length, 1.0)]
 
 
 def _runs(weights: np.ndarray) -> list[WeightedSpan]:

@@ -14,7 +14,8 @@ from rich.text import Text
 
 from plait.batch import Sample
 from plait.config import Config, EvalConfig
-from plait.data.cache import digest_of, load_tokenised
+from plait.data.cache import Tokenised, digest_of, load_tokenised
+from plait.data.corpus import Positions
 from plait.data.encode import CONVERSATIONS, Encoder
 from plait.data.packing import lengths_of
 from plait.data.report import (
@@ -155,13 +156,8 @@ def prepare_data(
         schedule = (
             loader.stream(sources, config) if config.streaming else loader.load(sources, config)
         )
-    elif config.held_out_share:
-        for index, source in enumerate(sources):
-            loader.add(source, index, config.held_out_share, train=False)
-    else:
-        val_sources = val_sources or sources
-    for index, source in enumerate(val_sources):
-        loader.add(source, index, 0, train=False)
+    for index, source in enumerate(val_sources if train or val_sources else sources):
+        loader.add_validation(source, index, config.held_out_share)
     fingerprint = digest_of([max_length, loader.contents])[:32]
     return Data(
         max_length, fingerprint, loader.training, loader.validation, schedule, config, tokenizer
@@ -181,8 +177,7 @@ class _Loader:
         self.contents: list[object] = []
 
     def load(self, sources: list[Source], config: Config) -> Schedule:
-        share = config.held_out_share
-        return Schedule([self.add(s, n, share, train=True) for n, s in enumerate(sources)], config)
+        return Schedule([self.add_training(source, n) for n, source in enumerate(sources)], config)
 
     def stream(self, sources: list[Source], config: Config) -> StreamSchedule:
         if (config.num_train_epochs or 1) % 1:
@@ -205,29 +200,41 @@ class _Loader:
             self.contents.append([source.content_digest(), self._encoder.identity, source.rows])
         return StreamSchedule(streams, config)
 
-    def add(self, source: Source, index: int, held_out_share: float, *, train: bool) -> Samples:
-        """Add a training set and its held-out rows; or only those rows; or a validation set."""
-        sampler = self._sampler
-        found = load_tokenised(source, self._encoder, self._config, self._show_progress)
-        corpus, tally = found.corpus, found.tally
-        check_vocabulary(source, tally, self._encoder.vocab_size)
-        rows, held_out = sampler.choose_rows(
-            corpus, source.rows, held_out_share, source.is_plain_text
-        )
+    def add_training(self, source: Source, index: int) -> Samples:
+        """Its held-out rows, if any, become a validation set."""
+        found, rows, held_out = self._rows(source, self._config.held_out_share)
+        if len(held_out) and not len(rows):
+            raise UserError(
+                f"{source.spec}: --split_dataset_ratio leaves no row to train on. "
+                "Lower it, or give --val_dataset."
+            )
+        samples = self._samples(found, rows, index, pack=self._config.packing)
+        self.training.append(self._checked(Account(source, found.tally, samples.counts, samples)))
+        self.contents.append([found.digest, source.rows])
+        if len(held_out):
+            scored = self._samples(found, held_out, index)
+            account = Account(source, found.tally, scored.counts, scored, held_out=True)
+            self.validation.append(self._checked(account))
+        return samples
 
-        if train:
-            if len(held_out) and not len(rows):
-                raise UserError(
-                    f"{source.spec}: --split_dataset_ratio leaves no row to train on. "
-                    "Lower it, or give --val_dataset."
-                )
-            samples = sampler.samples(corpus, rows, tally.kind, index, pack=self._config.packing)
-            self.training.append(Account(source, tally, samples.counts, samples))
-            self.contents.append([found.digest, source.rows])
-            check_usable(self.training[-1], sampler.max_length)
-        if held_out_share or not train:
-            rows = held_out if held_out_share else rows[rows[:, 0].argsort(kind="stable")]
-            scored = sampler.samples(corpus, rows, tally.kind, index, pack=False)
-            self.validation.append(Account(source, tally, scored.counts, scored, held_out=train))
-            check_usable(self.validation[-1], sampler.max_length)
-        return samples if train else scored
+    def add_validation(self, source: Source, index: int, held_out_share: float) -> None:
+        """The held-out rows, or with a share of 0 all rows."""
+        found, rows, held_out = self._rows(source, held_out_share)
+        chosen = held_out if held_out_share else rows[rows[:, 0].argsort()]
+        scored = self._samples(found, chosen, index)
+        self.validation.append(self._checked(Account(source, found.tally, scored.counts, scored)))
+
+    def _rows(self, source: Source, share: float) -> tuple[Tokenised, Positions, Positions]:
+        found = load_tokenised(source, self._encoder, self._config, self._show_progress)
+        check_vocabulary(source, found.tally, self._encoder.vocab_size)
+        by_window = source.is_plain_text
+        return found, *self._sampler.choose_rows(found.corpus, source.rows, share, by_window)
+
+    def _samples(
+        self, found: Tokenised, rows: Positions, index: int, pack: bool = False
+    ) -> Samples:
+        return self._sampler.samples(found.corpus, rows, found.tally.kind, index, pack=pack)
+
+    def _checked(self, account: Account) -> Account:
+        check_usable(account, self._sampler.max_length)
+        return account

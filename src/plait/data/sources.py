@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from plait.data.readers import READERS, container_of, read_file
-from plait.data.readers.columnar import record_of
+from plait.data.readers.columnar import read_batches
 from plait.data.readers.text import read_text
 from plait.data.records import Record
 from plait.errors import UserError, did_you_mean
@@ -52,8 +52,13 @@ class Source:
         for path in self.files:
             yield from read_file(path)
         if self.hub_stream is not None:
-            for number, row in enumerate(self.hub_stream, 1):
-                yield record_of(self.spec, number, row)
+            yield from self._hub_records()
+
+    def _hub_records(self) -> Iterator[Record]:
+        try:
+            yield from read_batches(self.hub_stream.with_format("arrow").iter(256), self.spec)
+        except Exception as error:  # `datasets` has no common base class for its failures
+            raise UserError(f"{self.spec}: streaming from the hub failed: {error}") from None
 
     def content_digest(self) -> str:
         """Of each file's size, start and end, so that it is quick on any file."""
@@ -188,7 +193,7 @@ def _hub_source(hub: re.Match[str], flag: str, streaming: bool) -> Source:
         ) from None
     try:
         splits = datasets.load_dataset(repository, subset or None, streaming=streaming)
-    except Exception as error:  # it has no common base class for its failures
+    except Exception as error:
         raise UserError(f"{missing} loading it from the hub failed: {error}") from None
     usual = ("train",) if flag == "--dataset" else _HELD_OUT_SPLITS
     if not (
