@@ -17,18 +17,18 @@ from tests.support.steps import (
 )
 
 
-def check_against_transformers(model, samples, tolerance):
-    expected_logits, expected_loss, expected = reference_step(load_reference(model), samples)
+def check(model, samples, logits, loss, gradients, gradient_tolerance=1e-5):
     engine = make_engine(model)
-    loss, gradients = loss_and_gradients(engine, samples)
-    assert relative_difference(logits_of(engine, samples), expected_logits) < tolerance
-    assert loss == pytest.approx(expected_loss, rel=1e-5)
-    assert_tensors_match(gradients, expected, tolerance)
+    actual_loss, actual_gradients = loss_and_gradients(engine, samples)
+    assert relative_difference(logits_of(engine, samples), logits) < 1e-5
+    assert actual_loss == pytest.approx(loss, rel=1e-5)
+    assert_tensors_match(actual_gradients, gradients, gradient_tolerance)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_loss_and_gradients_match(tiny, variant):
-    check_against_transformers(tiny(variant), random_samples(0), 1e-5)
+    samples = random_samples(0)
+    check(tiny(variant), samples, *reference_step(load_reference(tiny(variant)), samples))
 
 
 @pytest.mark.hub
@@ -42,7 +42,12 @@ def test_real_models_match(model):
     ]
     documents = [tokenizer(text)["input_ids"] for text in texts]
     samples = [(example_of(tokens, np.ones(len(tokens))),) for tokens in documents]
-    check_against_transformers(model, samples, 1e-4)
+    # Real models round far more than tiny ones. So the truth is transformers in fp64, and Plait
+    # must be as close to it as transformers in fp32 is.
+    logits, loss, gradients = reference_step(load_reference(model).double(), samples)
+    rounded = reference_step(load_reference(model), samples)[2]
+    tolerance = max(relative_difference(rounded[name], gradients[name]) for name in gradients)
+    check(model, samples, logits, loss, gradients, tolerance)
 
 
 @pytest.mark.parametrize("variant", ["llama", "mistral", "rope-dynamic", "gpt2"])

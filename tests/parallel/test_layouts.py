@@ -1,11 +1,13 @@
 """Every layout against one process: losses, raw gradients, norms and updates."""
 
 import hashlib
+import random
 from collections import defaultdict
 
 import pytest
 
 from plait.parallel.launch import start_ranks
+from tests.support.models import FAMILIES
 from tests.support.steps import (
     ALONE,
     OBJECTIVE,
@@ -134,3 +136,87 @@ def check_layout(model, ranks, tuner, layout):
 @pytest.mark.parametrize(("ranks", "variant", "tuner", "layout"), MATRIX)
 def test_layout_matches_one_process(tiny, ranks, variant, tuner, layout):
     check_layout(tiny(variant), ranks, tuner, layout)
+
+
+def random_case(seed):
+    choose = random.Random(seed).choice
+    while True:
+        tp, cp, pp, dp = (
+            choose([1, 2, 4]),
+            choose([1, 1, 2, 3]),
+            choose([1, 2, 3]),
+            choose([1, 2, 3]),
+        )
+        if 1 < tp * cp * pp * dp <= 8:
+            break
+    layout = {"tp": tp, "cp": cp, "pp": pp, "sp": choose([False, True])}
+    layout["shard"] = choose(["no_shard", "optim", ZERO2, ZERO3])
+    if dp * cp % 2 == 0 and layout["shard"] != "no_shard":
+        layout["instances"] = choose([1, 2])
+    if pp > 1:
+        layout |= {"schedule": choose(["1f1b", BUBBLE]), "vpp": choose([1, 2]) if pp == 2 else 1}
+    layout |= {"recompute": choose(["none", "selective", "full"]), "micro": choose([None, 1, 2])}
+    return case(
+        tp * cp * pp * dp, choose([*FAMILIES, "llama-tied"]), choose(list(TUNERS)), **layout
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("ranks", "variant", "tuner", "layout"), [*map(random_case, range(80))])
+def test_random_layout_matches_one_process(tiny, ranks, variant, tuner, layout):
+    check_layout(tiny(variant), ranks, tuner, layout)
+
+
+def half_precision_gradients(world, model, settings):
+    engine = make_engine(model, world, torch_dtype="bfloat16", micro_batch_size=1, **settings)
+    return loss_and_gradients(engine, random_samples(1))[1]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"),
+    [(2, {}), (2, {FLAGS["shard"]: ZERO3}), (4, {FLAGS["pp"]: 2, FLAGS["schedule"]: BUBBLE})],
+)
+def test_bfloat16_gradients_are_summed_in_fp32(tiny, ranks, layout):
+    """Each row's gradient is the same on both sides, so a 16-bit sum would be all that differs."""
+    gradients = start_ranks(half_precision_gradients, ranks, tiny("llama"), layout)[0]
+    assert_tensors_match(gradients, half_precision_gradients(ALONE, tiny("llama"), {}), 1e-5)
+
+
+def hidden_states_with_dropout(world, model):
+    dropout = {"hidden_dropout": 0.2, "attention_dropout": 0.2, "lora_dropout": 0.2}
+    engine = make_engine(model, world, tuner_type="lora", **dropout, **{FLAGS["tp"]: 4})
+    states = []
+    engine.decoders[0].norm.register_forward_hook(lambda *call: states.append(call[2].tolist()))
+    engine.forward_backward(random_samples(1), OBJECTIVE)
+    return states
+
+
+def test_tensor_parallel_ranks_drop_the_same_shared_activations(tiny):
+    first, *others = start_ranks(hidden_states_with_dropout, 4, tiny("llama"))
+    assert others == [first] * 3
+
+
+def resident_bytes(world, model, settings):
+    """Of the weights and the optimizer's state, between two steps."""
+    engine = make_engine(model, world, **settings)
+    engine.forward_backward(random_samples(1), OBJECTIVE)
+    engine.optim_step()
+    tensors = [shard.value for shard in engine.store.shards]
+    tensors += [tensor for _, _, tensor in engine.optimizer.moments()]
+    return sum(tensor.untyped_storage().nbytes() for tensor in tensors)
+
+
+@pytest.mark.parametrize(
+    ("layout", "share"),
+    [
+        ({"shard": "no_shard"}, 1),
+        ({"instances": 2}, 1 / 2),
+        ({}, 1 / 4),
+        ({"tp": 2, "cp": 2, "shard": ZERO3}, 1 / 4),
+        ({"tp": 2, "pp": 2}, 1 / 4),
+    ],
+)
+def test_memory_falls_with_the_sharding(tiny, layout, share):
+    settings = {FLAGS[name]: value for name, value in layout.items()}
+    sizes = start_ranks(resident_bytes, 4, tiny("llama"), settings)
+    assert max(sizes) == pytest.approx(share * resident_bytes(ALONE, tiny("llama"), {}), rel=0.03)

@@ -76,7 +76,7 @@ def reference_step(model, samples):
     """transformers' logits, loss and gradients, one document at a time."""
     examples = [example for sample in samples for example in sample]
     count = sum(np.count_nonzero(example.weights) for example in examples)
-    trunk = model.base_model
+    trunk = getattr(model, "get_base_model", lambda: model)().base_model
     rotary = getattr(trunk, "rotary_emb", None)
     logits, total = [], 0.0
     for example in examples:
@@ -99,4 +99,5 @@ def relative_difference(actual, expected):
 def assert_tensors_match(actual, expected, tolerance=1e-5):
     assert actual.keys() == expected.keys()
     differences = {name: relative_difference(actual[name], expected[name]) for name in expected}
-    assert not {name: value for name, value in differences.items() if not value <= tolerance}
+    too_far = {name: value for name, value in differences.items() if not value <= tolerance}
+    assert not too_far, too_far

@@ -124,3 +124,5 @@ def write_tensors(path: Path, tensors: Sequence[PendingTensor], **metadata: str)
         for tensor in tensors
     }
     save_file(made, path, metadata={"format": "pt"} | metadata)
+    # safetensors makes the file private, whatever the umask.
+    path.chmod(path.parent.stat().st_mode & 0o666)

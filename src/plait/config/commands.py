@@ -4,8 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from plait.config.base import PathText, Settings, setting
+from plait.config.base import Settings, setting
 from plait.config.data import DataSettings
+from plait.config.export import ExportSettings
 from plait.config.layout import LayoutSettings
 from plait.config.model import ModelSettings, TuningSettings
 from plait.config.optimizer import OptimizerSettings
@@ -83,13 +84,6 @@ class ChatSettings(Settings):
 
 class ChatConfig(ModelSettings, ChatSettings):
     """The settings of `plait chat`."""
-
-
-class ExportSettings(Settings):
-    topic = "export"
-
-    output_dir: PathText = setting(..., "the folder to write, which must be new or empty")
-    merge_lora: bool = setting(False, "merge the adapter into a copy of its base model")
 
 
 class ExportConfig(ModelSettings, ExportSettings):

@@ -70,17 +70,18 @@ class _CrossEntropy(torch.autograd.Function):
         for start in range(0, len(hidden), chunk_tokens):
             rows = slice(start, start + chunk_tokens)
             logits = product(hidden[rows], head).float()
-            target_logit = logits.gather(1, columns[rows])[:, 0] * is_here[rows]
+            target_logit = logits.gather(1, columns[rows])[:, 0].double() * is_here[rows]
             peak = logits.amax(1)
             exps = logits.sub_(peak[:, None]).exp_()
-            log_sum = exps.sum(1).log_().add_(peak)
+            # In fp32, logits near 100 would leave five digits for the probabilities.
+            log_sum = exps.sum(1).double().log_().add_(peak)
             if join is not None:
                 log_sum, target_logit = join(log_sum, target_logit)
             losses[rows] = log_sum - target_logit
             if not (needs_hidden or needs_head):
                 continue
 
-            grad = exps.mul_((weights[rows] * (peak - log_sum).exp())[:, None])
+            grad = exps.mul_((weights[rows] * (peak - log_sum).exp().float())[:, None])
             grad.scatter_add_(1, columns[rows], -(weights[rows] * is_here[rows])[:, None])
             grad = grad.to(hidden.dtype)
             if hidden_grad is not None:

@@ -15,6 +15,8 @@ from plait.errors import UserError
 from plait.models.blueprint import Blueprint
 from plait.models.decoder import TrainingOptions
 from plait.models.lora import LoraPlan, match_saved, match_targets
+from plait.objectives.language_model import LanguageModelObjective
+from plait.objectives.objective import Objective
 from plait.optim.optimizer import Optimizer
 from plait.optim.schedule import Schedule
 from plait.parallel.world import World
@@ -112,6 +114,10 @@ def open_data(
         train=isinstance(config, Config),
         show_progress=world.is_main,
     )
+
+
+def objective_for(config: Config | EvalConfig, blueprint: Blueprint, data: Data) -> Objective:
+    return LanguageModelObjective(sources=max(len(data.names), len(data.val_names)))
 
 
 def training_engine(

@@ -18,7 +18,7 @@ from plait.parallel import gradients
 from plait.parallel.balance import MicrobatchLimits, divide
 from plait.parallel.collate import collate
 from plait.parallel.mesh import Mesh
-from plait.parallel.store import ParameterStore
+from plait.parallel.store import ParameterStore, Shard
 from plait.train.placement import Placement
 
 _DEFAULT_MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
@@ -85,6 +85,12 @@ class Engine:
         self.store.clear_gradients()
         self._gradients_are_complete = False
         return update
+
+    def changing_state(self) -> list[tuple[str, Shard, Tensor]]:
+        """This rank's piece of every tensor that training changes, by its name in a checkpoint."""
+        assert self.optimizer is not None
+        state = [(shard.name, shard, shard.value) for shard in self.store.trained]
+        return state + [(f"{kind}/{s.name}", s, t) for kind, s, t in self.optimizer.moments()]
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole fp32 weights, one at a time, under transformers' and PEFT's names."""

@@ -5,7 +5,7 @@ import datetime
 from plait.checkpoint.source import open_model
 from plait.config import EvalConfig
 from plait.data import Data
-from plait.objectives.language_model import LanguageModelObjective
+from plait.objectives.objective import Objective
 from plait.parallel.world import World
 from plait.train import build
 from plait.train.engine import Engine
@@ -15,8 +15,7 @@ from plait.train.reporters.console import show_summary
 from plait.train.trained_with import adopt_training_settings
 
 
-def evaluate(engine: Engine, data: Data) -> Record:
-    objective = LanguageModelObjective(len(data.val_names))
+def evaluate(engine: Engine, objective: Objective, data: Data) -> Record:
     sums = Sums()
     for samples in data.val_batches():
         sums.add(engine.forward(samples, objective))
@@ -39,4 +38,4 @@ def evaluate_model(world: World, config: EvalConfig) -> Record:
     engine = Engine(source.blueprint, placement, placement.connect(world), dtype, config)
     engine.store.load(source.weights())
     world.barrier()
-    return evaluate(engine, data)
+    return evaluate(engine, build.objective_for(config, source.blueprint, data), data)

@@ -8,7 +8,7 @@ from pathlib import Path
 from plait.config import Config
 from plait.data import Batch, Data
 from plait.errors import PlaitError
-from plait.objectives.language_model import LanguageModelObjective
+from plait.objectives.objective import Objective
 from plait.optim.optimizer import Update
 from plait.parallel.world import World
 from plait.train.engine import Engine
@@ -24,6 +24,7 @@ class Loop:
     world: World
     config: Config
     engine: Engine
+    objective: Objective
     data: Data
     state: RunState
     saver: Saver
@@ -53,8 +54,7 @@ class Loop:
 
     def _step(self, batch: Batch) -> Update:
         state = self.state
-        objective = LanguageModelObjective(len(self.data.names))
-        stats = self.engine.forward_backward(batch.samples, objective)
+        stats = self.engine.forward_backward(batch.samples, self.objective)
         update = self.engine.optim_step()
 
         state.step, state.epoch, state.cursor = state.step + 1, batch.epoch, batch.cursor
@@ -106,7 +106,7 @@ class Loop:
 
     def _evaluate(self) -> None:
         if self.data.val_names:
-            self._log(evaluate(self.engine, self.data))
+            self._log(evaluate(self.engine, self.objective, self.data))
 
     def _log(self, record: Record) -> None:
         for reporter in self.reporters:

@@ -35,7 +35,7 @@ class Sums:
         for name, totals in self.totals.items():
             record[prefix + name] = _mean(sum(totals), sum(self.weights[name]))
         if len(sources) > 1 and "loss" in self.totals:
-            entries = zip(sources, self.totals["loss"], self.weights["loss"], strict=True)
+            entries = zip(sources, self.totals["loss"], self.weights["loss"], strict=False)
             record |= {f"{prefix}loss_{name}": _mean(t, w) for name, t, w in entries if w}
         return record
 

@@ -71,7 +71,8 @@ def train(world: World, config: Config) -> Path:
             restore(engine, source.weights(config.seed), checkpoint, state)
         active = reporters.start(cleanup, config, settings, state, data) if world.is_main else []
         world.barrier()
-        loop = Loop(world, config, engine, data, state, saver, active, checkpoint)
+        objective = build.objective_for(config, source.blueprint, data)
+        loop = Loop(world, config, engine, objective, data, state, saver, active, checkpoint)
         loop.run()
     assert loop.checkpoint is not None
     return loop.checkpoint

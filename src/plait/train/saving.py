@@ -26,10 +26,8 @@ class Saver:
 
     def save(self, engine: Engine, state: RunState) -> Path:
         """The model's own files are made from the resume state, so no rank gathers anything."""
-        assert engine.optimizer is not None
         checkpoint = folders.checkpoint_path(Path(self.config.output_dir), state.step)
-        pieces = [(shard.name, shard, shard.value) for shard in engine.store.trained]
-        pieces += [(f"{kind}/{s.name}", s, value) for kind, s, value in engine.optimizer.moments()]
+        pieces = engine.changing_state()
         owned = [(name, shard.box, value) for name, shard, value in pieces if shard.owned]
 
         with folders.appearing_whole(checkpoint, self.world) as draft:
@@ -77,6 +75,7 @@ def restore(engine: Engine, initial: TensorSource, checkpoint: Path, state: RunS
     assert engine.optimizer is not None
     pieces = Pieces(checkpoint / folders.RESUME_FOLDER)
     engine.store.load(initial, pieces)
-    for kind, shard, value in engine.optimizer.moments():
-        value.copy_(pieces.read(f"{kind}/{shard.name}", shard.box))
+    for name, shard, value in engine.changing_state():
+        if value is not shard.value:
+            value.copy_(pieces.read(name, shard.box))
     engine.optimizer.restore(state.counters)

@@ -13,7 +13,6 @@ from plait.config import VerifyConfig
 from plait.config.layout import LayoutSettings
 from plait.data import Batch
 from plait.errors import UserError
-from plait.objectives.language_model import LanguageModelObjective
 from plait.objectives.objective import Objective
 from plait.optim.schedule import Schedule
 from plait.parallel.world import World
@@ -70,7 +69,7 @@ def verify(world: World, config: VerifyConfig) -> Comparison:
         reference.store.load(source.weights(config.seed))
 
     comparison = Comparison(str(placement.layout), config.tolerance or _TOLERANCES[engine.dtype])
-    objective = LanguageModelObjective(len(data.names))
+    objective = build.objective_for(tuned, blueprint, data)
     for batch in islice(data.train_batches(), config.verify_steps):
         _compare_step(world, engine, reference, batch, objective, comparison)
     if world.is_main and not comparison.steps:

@@ -1,0 +1,137 @@
+"""Starting ranks, and how they end."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+import torch
+
+from plait import Config
+from plait.errors import PlaitError
+from plait.parallel.launch import start_ranks
+from plait.train import build
+from plait.train.run import train
+from tests.support.runs import as_flags, command_line, curve, plait, write_rows
+
+ENDLESS = {"train_iters": 10**6, "save_steps": 10**6}
+
+
+def wait_for_a_step(output_dir, processes):
+    log = output_dir / "logging.jsonl"
+    while not (log.exists() and log.stat().st_size):
+        assert all(process.poll() is None for process in processes)
+        time.sleep(0.1)
+
+
+@contextmanager
+def started(*lines):
+    """Ends these processes and theirs, whatever the test does."""
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    processes = [subprocess.Popen(line, env=environment, **options) for line in lines]
+    try:
+        yield processes
+    finally:
+        for process in processes:
+            if process.poll() is None:
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        child.kill()
+                process.kill()
+            process.wait()
+            process.stderr.close()
+
+
+def two_nodes(settings):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc_per_node=2"]
+    torchrun += ["--master_addr=127.0.0.1", f"--master_port={port}"]
+    plait_sft = ["-m", "plait", "sft", *as_flags(settings)]
+    return started(*([*torchrun, f"--node_rank={node}", *plait_sft] for node in (0, 1)))
+
+
+def test_two_torchrun_agents_train_as_two_nodes(run, tmp_path):
+    with two_nodes(run | {"num_distributed_optimizer_instances": 2}) as agents:
+        errors = [agent.communicate()[1] for agent in agents]
+    assert [agent.returncode for agent in agents] == [0, 0], errors
+    assert plait("sft", **run | {"output_dir": tmp_path / "alone"}) == 0
+    assert curve(run["output_dir"]) == pytest.approx(curve(tmp_path / "alone"), rel=1e-5)
+
+
+def test_a_death_on_one_node_ends_both(run):
+    with two_nodes(run | ENDLESS) as agents:
+        wait_for_a_step(run["output_dir"], agents)
+        workers = psutil.Process(agents[1].pid).children()
+        next(worker for worker in workers if worker.environ().get("RANK") == "3").kill()
+        errors = "".join(agent.communicate(timeout=30)[1] for agent in agents)
+    assert all(agent.returncode for agent in agents)
+    assert errors.count("plait: error:") == errors.count("Rank 3 died") == 1
+
+
+def test_a_mistake_is_shown_once_under_torchrun(run, tmp_path):
+    run["dataset"] = write_rows(tmp_path / "bad.jsonl", [{"messages": 3}])
+    with two_nodes(run) as agents:
+        errors = "".join(agent.communicate()[1] for agent in agents)
+    assert errors.count("plait: error:") == errors.count("bad.jsonl:1") == 1
+
+
+def fail_on_rank_two(world, how):
+    if world.rank == 2 and how == "raise":
+        raise ValueError("the first cause")
+    if world.rank == 2:
+        os.kill(os.getpid(), signal.SIGKILL)
+    world.group.sum(torch.ones(1))
+
+
+@pytest.mark.timeout(30, func_only=True)
+@pytest.mark.parametrize(
+    ("how", "message"),
+    [("raise", "(?s)^Rank 2 failed.*the first cause$"), ("die", "^Rank 2 was killed by SIGKILL")],
+)
+def test_the_first_cause_ends_every_local_rank(how, message):
+    with pytest.raises(PlaitError, match=message):
+        start_ranks(fail_on_rank_two, 3, how)
+
+
+def test_ranks_die_with_a_killed_launcher(run):
+    with started(command_line("sft", **run | ENDLESS, nproc_per_node=2)) as (launcher,):
+        wait_for_a_step(run["output_dir"], [launcher])
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        launcher.kill()
+        launcher.communicate(timeout=30)  # its pipe closes when the last of them has gone
+    assert len(family) >= 2
+
+
+def train_after_slow_preparation(world, config):
+    prepare = build.prepare_data
+
+    def slowly(*arguments, **options):
+        time.sleep(5 * (world.rank == 0))
+        return prepare(*arguments, **options)
+
+    build.prepare_data = slowly  # in this rank's process only
+    return train(world, config)
+
+
+def test_slow_preparation_trips_no_timeout(run):
+    config = Config(**run, distributed_timeout_minutes=3 / 60)
+    assert start_ranks(train_after_slow_preparation, 2, config)[0].exists()
+
+
+def test_evaluation_with_more_ranks_than_rows(run, val_file, tmp_path):
+    one_row = tmp_path / "one.jsonl"
+    one_row.write_text(val_file.read_text().splitlines()[0])
+    run |= {"val_dataset": one_row, "train_iters": 1}
+    assert plait("sft", **run) == 0
+    layout = {"nproc_per_node": 3, "data_parallel_sharding_strategy": "optim_grads_params"}
+    assert plait("sft", **run | layout | {"output_dir": tmp_path / "dp3"}) == 0
+    expected = curve(run["output_dir"], "eval_loss")
+    assert curve(tmp_path / "dp3", "eval_loss") == pytest.approx(expected, rel=1e-5)
