@@ -219,6 +219,36 @@ def test_a_template_without_special_tokens():
     assert "answers may not stop" in summary
 
 
+def test_a_template_that_reads_only_openais_calls():
+    template = (
+        "{% for m in messages %}{{ m.role }}:{% if m.content is none %}"
+        "{{ m.tool_calls[0].function.name + m.tool_calls[0].function.arguments }}"
+        "{% else %}{{ m.content }}{% endif %}</s>{% endfor %}"
+        "{% if add_generation_prompt %}assistant:{% endif %}"
+    )
+    file = write_rows("chat.jsonl", [{"messages": turns("Add", calling(1), result("1"), "1")}])
+    data = prepare(file, using=new_tokenizer(template))
+    assert learnt_text(examples_of(data)[0]) == ['add{"a": 1}</s>', "1</s>"]
+    assert "warning" not in summary_of(data)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [
+        ("<think>", ["</think>1</s>", "Hm</think>2</s>"]),
+        ("</think>", ["1</s>", "<think>Hm</think>2</s>"]),
+    ],
+)
+def test_answers_that_start_unlike_the_generation_prompt(prompt, expected):
+    template = (
+        "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}"
+        "{{ '<think>' + m.reasoning_content if m.reasoning_content }}</think>{% endif %}"
+        "{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}assistant:"
+    ) + (prompt + "{% endif %}")
+    messages = turns("One?", "1", "Two?", reasoned("Hm", "2"))
+    assert learnt(new_tokenizer(template), messages) == expected
+
+
 def test_a_template_that_reads_only_parts():
     template = (TEMPLATES / "chatml.jinja").read_text().replace(".content", ".content[0].text")
     file = write_rows("chat.jsonl", [{"messages": turns("One?", "1")}])

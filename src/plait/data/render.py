@@ -50,8 +50,10 @@ def render(template: ChatTemplate, conversation: Conversation) -> Rendering:
     if answers is None:
         answers = _answers_by_marks(template, messages, tools, text)
         notes += dict.fromkeys(_left_out(messages, text))
-    if not template.end_tokens:
-        notes.append("the template ends no turn with a special token, so answers may not stop")
+    if not template.ends_last_answer:
+        notes.append(
+            "the template puts no end token after the last answer, so answers may not stop"
+        )
     return Rendering(text, answers, notes)
 
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import datetime
+import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 # Letters and digits only, so that trimming and JSON escaping leave a mark as it is.
 MARK = re.compile(r"zq7mark(\d+)x")
+# `<think>` and `</think>` start alike, and an answer that has reasoning closes the block later.
+_UNSURE_END = re.compile(r"(</?\w*|</think>\s*)\Z")
 _PROBE_TOOL = {
     "type": "function",
     "function": {
@@ -50,29 +53,49 @@ def _any_of(words: Sequence[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
+def _with_parts(message: Message) -> Message:
+    return message | {"content": [{"type": "text", "text": message["content"]}]}
+
+
+def _with_openai_calls(message: Message) -> Message:
+    """Arguments as a JSON string, and no content as null."""
+    calls = []
+    for call in message.get("tool_calls", ()):
+        arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
+    return (
+        message | {"tool_calls": calls, "content": message["content"] or None} if calls else message
+    )
+
+
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, today: datetime.date) -> None:
         self._tokenizer = tokenizer
         self._variables = tokenizer.special_tokens_map | {"strftime_now": today.strftime}
         self._programs: dict[bool, Any] = {}  # a tokenizer may have a second template for tools
-        # Some vision models' templates read only lists of parts.
-        for self._wants_parts in (False, True):
-            if mark(0) in self.text_or_nothing(_dialogue(2)):
-                return
-        self._wants_parts = False
-        try:
-            self.text(_dialogue(2))
-            cause = "the chat template leaves out the user's words"
-        except BadRow as error:
-            cause = str(error)
-        raise UserError(f"On a plain question and answer, {cause}. Check --chat_template.")
+        self._dialect: Callable[[Message], Message] | None = None
+        # Some vision models read only lists of parts, and DeepSeek's only OpenAI's calls.
+        if not self._adopt(_with_parts, lambda: mark(0) in self.text_or_nothing(_dialogue(2))):
+            try:
+                self.text(_dialogue(2))
+                cause = "the chat template leaves out the user's words"
+            except BadRow as error:
+                cause = str(error)
+            raise UserError(f"On a plain question and answer, {cause}. Check --chat_template.")
+        self.shows_calls = self._adopt(_with_openai_calls, lambda: mark(1) in self._call_probe())
+
+    def _adopt(self, dialect: Callable[[Message], Message], works: Callable[[], bool]) -> bool:
+        """Spell messages in this dialect from now on, if that is what makes a probe work."""
+        if works():
+            return True
+        before, self._dialect = self._dialect, dialect
+        if not (found := works()):
+            self._dialect = before
+        return found
 
     def text(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
-        if self._wants_parts:
-            messages = [
-                message | {"content": [{"type": "text", "text": message["content"]}]}
-                for message in messages
-            ]
+        if self._dialect:
+            messages = list(map(self._dialect, messages))
         try:
             program = self._programs.get(bool(tools)) or self._compile(tools)
             text: str = program.render(
@@ -111,7 +134,7 @@ class ChatTemplate:
         )
         between = after_mark(self.text_or_nothing(_dialogue(3)), 1).partition(mark(2))[0]
         found = special.findall(self._closing)[:1] + special.findall(between)[:1]
-        after_call = special.findall(after_mark(self._call_probe, 1))
+        after_call = special.findall(after_mark(self._call_probe(), 1))
         if found and not set(after_call) & set(found):
             found += after_call[-1:]
         return list(dict.fromkeys(found))
@@ -122,20 +145,20 @@ class ChatTemplate:
         return _any_of(self.end_tokens or [self._closing.strip()])
 
     @cached_property
+    def ends_last_answer(self) -> bool:
+        return any(token in self._closing for token in self.end_tokens)
+
+    @cached_property
     def header(self) -> str:
         """What comes before every answer: the generation prompt, less what only the last has."""
         plain = after_mark(self.text_or_nothing(_dialogue(1)), 0)
         prompt = after_mark(self.text_or_nothing(_dialogue(1), prompt=True), 0)
         lead = prompt[: shared_length(prompt, after_mark(self.text_or_nothing(_dialogue(4)), 0))]
-        return lead.removeprefix(plain) or lead
+        return _UNSURE_END.sub("", lead.removeprefix(plain) or lead)
 
     @cached_property
     def shows_tools(self) -> bool:
         return "probe_tool" in self.text_or_nothing(_dialogue(2), [_PROBE_TOOL])
-
-    @cached_property
-    def shows_calls(self) -> bool:
-        return mark(1) in self._call_probe
 
     @cached_property
     def call_opener(self) -> str:
@@ -146,7 +169,6 @@ class ChatTemplate:
     def _closing(self) -> str:
         return after_mark(self.text_or_nothing(_dialogue(2)), 1)
 
-    @cached_property
     def _call_probe(self) -> str:
         function = {"name": mark(1), "arguments": {}}
         call = {"type": "function", "id": "call00001", "function": function}
