@@ -1,0 +1,180 @@
+"""Plait and TRL in turn on the same rows: real tokens a second, peak memory, and their ratios.
+
+    python benchmarks/against_trl.py ROWS.jsonl [--tuner lora] [--peers best defaults]
+
+Rows have `instruction`, `input` and `output`. Each run is a process of its own, in fp32. Its first
+step warms up, and is not timed.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+LR = 1e-5
+LORA = {"rank": 8, "alpha": 32}
+# TRL is at its best with no padding and no recomputation.
+PEERS = {
+    "best": lambda batch: {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": batch,
+        "gradient_checkpointing": False,
+    },
+    "defaults": lambda batch: {"per_device_train_batch_size": batch},
+}
+
+
+def conversations(options):
+    lines = options.rows.read_text(encoding="utf-8").splitlines()[: options.steps * options.batch]
+    for row in map(json.loads, lines):
+        question = "\n".join(filter(None, (row["instruction"], row.get("input"))))
+        yield [
+            {"role": "user", "content": question},
+            {"role": "assistant", "content": row["output"]},
+        ]
+
+
+def run_plait(options, folder):
+    from plait import Config, Trainer
+
+    rows = folder / "rows.jsonl"
+    rows.write_text("".join(json.dumps({"messages": m}) + "\n" for m in conversations(options)))
+    config = Config(
+        model=options.model,
+        dataset=rows,
+        output_dir=folder,
+        torch_dtype="float32",
+        tuner_type=options.tuner,
+        lora_rank=LORA["rank"],
+        lora_alpha=LORA["alpha"],
+        target_modules=options.target_modules,
+        global_batch_size=options.batch,
+        lr=LR,
+        lr_decay_style="constant",
+        dataset_shuffle=False,
+        train_dataloader_shuffle=False,
+        logging_steps=1,
+    )
+    Trainer(config).train()
+    log = [json.loads(line) for line in (folder / "logging.jsonl").read_text().splitlines()]
+    return {
+        "tokens": sum(line["tokens"] for line in log[1:]),
+        "seconds": sum(line["step_time"] for line in log[1:]),
+        "gib": log[-1]["peak_memory_gib"],
+        "first_loss": log[0]["loss"],
+    }
+
+
+def run_trl(options, folder, peer):
+    import torch
+    from datasets import Dataset
+    from peft import LoraConfig
+    from transformers import TrainerCallback
+    from trl import SFTConfig, SFTTrainer
+
+    from plait.train.metrics import peak_memory_gib
+
+    ends = []
+
+    class Clock(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()
+            ends.append(time.perf_counter())
+
+    config = SFTConfig(
+        output_dir=str(folder),
+        model_init_kwargs={"dtype": torch.float32},
+        bf16=False,
+        use_cpu=not torch.cuda.is_available(),
+        max_length=2048,
+        max_steps=options.steps,
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        train_sampling_strategy="sequential",
+        logging_steps=1,
+        save_strategy="no",
+        report_to="none",
+        **PEERS[peer](options.batch),
+    )
+    targets = "all-linear" if options.target_modules == ["all-linear"] else options.target_modules
+    lora = LoraConfig(r=LORA["rank"], lora_alpha=LORA["alpha"], target_modules=targets)
+    rows = [{"prompt": turns[:1], "completion": turns[1:]} for turns in conversations(options)]
+    trainer = SFTTrainer(
+        options.model,
+        config,
+        train_dataset=Dataset.from_list(rows),
+        peft_config=lora if options.tuner == "lora" else None,
+        callbacks=[Clock()],
+    )
+    trainer.train()
+    log = [line for line in trainer.state.log_history if "loss" in line]
+    return {
+        "tokens": int(log[-1]["num_tokens"] - log[0]["num_tokens"]),
+        "seconds": ends[-1] - ends[0],
+        "gib": peak_memory_gib(trainer.args.device),
+        "first_loss": log[0]["loss"],
+    }
+
+
+def measure(program):
+    line = [sys.executable, __file__, *sys.argv[1:], "--only", program]
+    run = subprocess.run(line, capture_output=True, text=True)
+    if run.returncode:
+        sys.exit(f"{program} failed:\n{run.stderr}")
+    result = json.loads(run.stdout.splitlines()[-1])
+    return result | {"speed": result["tokens"] / result["seconds"]}
+
+
+def compare(options):
+    rounds = []
+    print(f"{'round':<7}{'program':<14}{'tokens':>8}{'tokens/s':>10}{'peak GiB':>10}{'loss 1':>9}")
+    for number in range(1, options.rounds + 1):
+        rounds.append({})
+        for program in ("plait", *options.peers):
+            result = rounds[-1][program] = measure(program)
+            name = "Plait" if program == "plait" else f"TRL {program}"
+            print(
+                f"{number:<7}{name:<14}{result['tokens']:>8}{result['speed']:>10.0f}"
+                f"{result['gib']:>10.2f}{result['first_loss']:>9.4f}",
+                flush=True,
+            )
+            if result["tokens"] != rounds[-1]["plait"]["tokens"]:
+                sys.exit("The programs did not train on the same tokens.")
+    for peer in options.peers:
+        speed, memory = (
+            statistics.median(results["plait"][key] / results[peer][key] for results in rounds)
+            for key in ("speed", "gib")
+        )
+        print(f"Plait / TRL {peer}, median ratio: speed {speed:.2f}, peak memory {memory:.2f}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("rows", type=Path)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tuner", choices=["full", "lora"], default="full")
+    parser.add_argument("--target_modules", nargs="+", default=["all-linear"])
+    parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=["best"])
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.only is None:
+        compare(options)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        if options.only == "plait":
+            result = run_plait(options, Path(folder))
+        else:
+            result = run_trl(options, Path(folder), options.only)
+    print(f"\n{json.dumps(result)}")
+
+
+if __name__ == "__main__":
+    main()
