@@ -1,28 +1,37 @@
 """Tensor and JSON files: reading parts of them, and writing them in bounded memory."""
 
+import errno
 import json
 import math
+import os
 import pickle
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 from torch import Tensor
 
 from plait.errors import UserError
 from plait.parallel.sharding import Box
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_bytes(path: Path) -> bytes:
     try:
-        content = json.loads(path.read_bytes())  # finds the encoding itself
+        return path.read_bytes()
     except OSError as error:
         raise UserError(f"{path}: cannot be read: {error.strerror}.") from None
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_bytes(path))  # finds the encoding itself
     except json.JSONDecodeError as error:
         raise UserError(f"{path}:{error.lineno}: not valid JSON: {error.msg}.") from None
     except UnicodeDecodeError:
@@ -32,8 +41,37 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def json_bytes(content: Any) -> bytes:
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode()
+
+
 def write_json(path: Path, content: Any) -> None:
-    path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+    path.write_bytes(json_bytes(content))
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Explains the system's refusal to write."""
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some space." if is_full else "Check the folder and its disk."
+        raise UserError(f"{path} cannot be written: {error.strerror or error}. {remedy}") from None
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Whatever happens, the file holds the old content or the new."""
+    draft = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        try:
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
 
 
 def open_safetensors(path: Path) -> Any:
@@ -91,7 +129,7 @@ def _load_pickled(path: Path) -> dict[str, Tensor]:
 
 @dataclass(frozen=True)
 class PendingTensor:
-    """A tensor that is made only when its file is written."""
+    """A tensor that is made only when it is written."""
 
     name: str
     shape: tuple[int, ...]
@@ -117,12 +155,53 @@ def in_files(tensors: Iterable[PendingTensor], max_bytes: int) -> Iterator[list[
         yield file
 
 
-def write_tensors(path: Path, tensors: Sequence[PendingTensor], **metadata: str) -> None:
-    made = {
-        # Copied, because safetensors refuses tensors that share memory, as tied ones do.
-        tensor.name: torch.empty(tensor.shape, dtype=tensor.dtype).copy_(tensor.make())
-        for tensor in tensors
-    }
-    save_file(made, path, metadata={"format": "pt"} | metadata)
-    # safetensors makes the file private, whatever the umask.
-    path.chmod(path.parent.stat().st_mode & 0o666)
+@dataclass(frozen=True)
+class Checksum:
+    bytes: int
+    crc32: int
+
+
+Checksums = dict[Path, Checksum]
+
+
+def write_tensors(path: Path, tensors: Sequence[PendingTensor], **metadata: str) -> Checksum:
+    """A safetensors file, a tensor at a time. The library's writer needs them all in memory."""
+    tensors = sorted(tensors, key=lambda tensor: -tensor.dtype.itemsize)  # keeps each aligned
+    header = _header(tensors, {"format": "pt"} | metadata)
+    with path.open("wb") as file:
+        file.write(header)
+        crc = zlib.crc32(header)
+        for tensor in tensors:
+            content = _content(tensor)
+            file.write(content)
+            crc = zlib.crc32(content, crc)
+            del content  # before the next is made
+        file.flush()
+        os.fsync(file.fileno())  # here, since another machine cannot flush this one's cache
+        return Checksum(file.tell(), crc)
+
+
+def _header(tensors: Sequence[PendingTensor], metadata: dict[str, str]) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for tensor in tensors:
+        start, end = end, end + tensor.bytes
+        entry = {"dtype": _code(tensor.dtype), "shape": tensor.shape, "data_offsets": (start, end)}
+        entries[tensor.name] = entry
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+@cache
+def _code(dtype: torch.dtype) -> str:
+    """safetensors' name for it, from the header of an empty file."""
+    return str(json.loads(save({"any": torch.empty(0, dtype=dtype)})[8:])["any"]["dtype"])
+
+
+def _content(tensor: PendingTensor) -> memoryview:
+    made = tensor.make()
+    if made.shape != tensor.shape:
+        raise RuntimeError(f"{tensor.name} has the shape {made.shape}, and not {tensor.shape}")
+    made = made.to("cpu", tensor.dtype).contiguous()
+    return made.as_strided([made.numel()], [1]).view(torch.uint8).numpy().data

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from plait.checkpoint.files import read_json, write_json
-from plait.errors import UserError
+from plait.checkpoint.files import read_json, write_json, writing
+from plait.errors import PlaitError, UserError
 from plait.parallel.world import World
 
 FORMAT_VERSION = 1
@@ -17,8 +17,20 @@ RESUME_FOLDER = "resume"
 _STATE_FILE = "state.json"
 
 
+class NewerFormat(UserError):
+    """Not to be taken for damage."""
+
+
 def checkpoint_path(output_dir: Path, step: int) -> Path:
     return output_dir / f"checkpoint-{step}"
+
+
+def step_of(checkpoint: Path) -> int:
+    return int(checkpoint.name.rpartition("-")[2])
+
+
+def draft_path(target: Path) -> Path:
+    return target.with_name(f".{target.name}.partial")
 
 
 def merged_path(checkpoint: Path) -> Path:
@@ -28,11 +40,12 @@ def merged_path(checkpoint: Path) -> Path:
 def list_checkpoints(output_dir: Path) -> list[Path]:
     """Oldest first."""
     paths = [p for p in output_dir.glob("checkpoint-*") if re.fullmatch(r"checkpoint-\d+", p.name)]
-    return sorted(paths, key=lambda path: int(path.name.rpartition("-")[2]))
+    return sorted(paths, key=step_of)
 
 
 def has_state(checkpoint: Path) -> bool:
-    return (checkpoint / RESUME_FOLDER / _STATE_FILE).exists()
+    """Whether Plait wrote it, be it whole or not."""
+    return (checkpoint / RESUME_FOLDER).is_dir()
 
 
 def write_state(checkpoint: Path, state: dict[str, Any]) -> None:
@@ -41,8 +54,8 @@ def write_state(checkpoint: Path, state: dict[str, Any]) -> None:
 
 def read_state(checkpoint: Path) -> dict[str, Any]:
     state = read_json(checkpoint / RESUME_FOLDER / _STATE_FILE)
-    if (version := state.pop("format_version", None)) != FORMAT_VERSION:
-        raise UserError(
+    if isinstance(version := state.pop("format_version", None), int) and version > FORMAT_VERSION:
+        raise NewerFormat(
             f"{checkpoint} has format version {version}, and this Plait reads {FORMAT_VERSION}. "
             "Upgrade Plait."
         )
@@ -50,26 +63,56 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 
 
 @contextmanager
+def writing_together(target: Path, world: World) -> Iterator[None]:
+    """A stage of writing, which all ranks finish or all give up."""
+    with world.together(), writing(target):
+        yield
+
+
+@contextmanager
 def appearing_whole(target: Path, world: World) -> Iterator[Path]:
     """A hidden folder for every rank to write in, which then takes the target's place."""
-    draft = target.with_name(f".{target.name}.partial")
-    if world.is_main:
-        shutil.rmtree(draft, ignore_errors=True)
-        draft.mkdir(parents=True)
-    world.barrier()
-    yield draft
-    world.barrier()
-    if world.is_main:
-        for path in (*draft.rglob("*"), draft):
-            _flush(path)
-        replaced = target.with_name(f".{target.name}.replaced")
-        shutil.rmtree(replaced, ignore_errors=True)
+    draft = draft_path(target)
+    try:
+        with writing_together(target, world):
+            if world.is_main:
+                shutil.rmtree(draft, ignore_errors=True)
+                draft.mkdir(parents=True)
+        with writing_together(target, world):
+            yield draft
+        with writing_together(target, world):
+            if world.is_main:
+                _publish(draft, target)
+    except Exception as error:
+        if world.is_main:  # the disk may be full
+            shutil.rmtree(draft, ignore_errors=True)
+        if isinstance(error, PlaitError):  # all ranks have it, and the first to exit ends the rest
+            world.barrier()
+        raise
+
+
+def recover(folder: Path, pattern: str) -> None:
+    """Clear up after a writer that was killed."""
+    for replaced in folder.glob(f".{pattern}.replaced"):
+        target = folder / replaced.stem.removeprefix(".")
         if target.exists():
-            target.rename(replaced)
-        draft.rename(target)
-        _flush(target.parent)
-        shutil.rmtree(replaced, ignore_errors=True)
-    world.barrier()
+            shutil.rmtree(replaced, ignore_errors=True)
+        else:
+            replaced.rename(target)
+    for draft in folder.glob(f".{pattern}.partial"):
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _publish(draft: Path, target: Path) -> None:
+    for path in (*draft.rglob("*"), draft):
+        _flush(path)
+    replaced = target.with_name(f".{target.name}.replaced")
+    shutil.rmtree(replaced, ignore_errors=True)
+    if target.exists():
+        target.rename(replaced)
+    draft.rename(target)
+    _flush(target.parent)
+    shutil.rmtree(replaced, ignore_errors=True)
 
 
 def _flush(path: Path) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
 
-from plait.errors import PlaitError, UserError, did_you_mean
+from plait.errors import Interrupted, PlaitError, Stopped, UserError, did_you_mean
 
 # name: (module, summary)
 COMMANDS = {
@@ -26,9 +26,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if str(error):
             print(f"plait: error: {error}", file=sys.stderr)
         return error.exit_code
-    except KeyboardInterrupt:
+    except Stopped as stop:
+        return stop.code
+    except KeyboardInterrupt as interrupt:
         print("plait: interrupted", file=sys.stderr)
-        return 130
+        return interrupt.exit_code if isinstance(interrupt, Interrupted) else 130
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -1,6 +1,15 @@
 """Flags of `plait export`."""
 
+from typing import Any
+
+from pydantic import ByteSize
+
 from plait.config.base import PathText, Settings, setting
+
+
+def shard_size_setting() -> Any:
+    text = "the most in one file of a model's weights, such as 500MB or 2GiB"
+    return setting("5GB", text, defines_run=False, validate_default=True, gt=0)
 
 
 class ExportSettings(Settings):
@@ -8,3 +17,4 @@ class ExportSettings(Settings):
 
     output_dir: PathText = setting(..., "the folder to write, which must be new or empty")
     merge_lora: bool = setting(False, "merge the adapter into a copy of its base model")
+    max_shard_size: ByteSize = shard_size_setting()

@@ -34,9 +34,13 @@ class Failure:
         return (UserError if self.exit_code == UserError.exit_code else PlaitError)(self.message)
 
 
-def exit_now(code: int) -> NoReturn:
-    """Skip the interpreter's clean-up, which can wait for ever on a collective."""
+def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, ValueError):
             stream.flush()
+
+
+def exit_now(code: int) -> NoReturn:
+    """Skip the interpreter's clean-up, which can wait for ever on a collective."""
+    flush_output()
     os._exit(code)

@@ -9,13 +9,15 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from plait.errors import PlaitError, UserError
-from plait.parallel.failure import Failure, exit_now
+from plait.errors import Interrupted, PlaitError, UserError
+from plait.parallel.failure import Failure, exit_now, flush_output
+from plait.parallel.signals import Signals
 
 T = TypeVar("T")
 
@@ -45,6 +47,8 @@ def count_ranks(nproc_per_node: int | None) -> int:
 def run_on_ranks(function: Callable[..., T], nproc_per_node: int | None, *arguments: Any) -> T:
     """Call `function(world, *arguments)` on each rank. Local ranks give rank 0's result."""
     size = count_ranks(nproc_per_node)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        threading.Thread(target=_die_with_parent, args=(os.getppid(),), daemon=True).start()
     if started_by_torchrun():
         from plait.parallel.torchrun import run_as_worker
 
@@ -72,12 +76,33 @@ def start_ranks(function: Callable[..., T], size: int, *arguments: Any) -> list[
                 writer.close()
                 processes.append(process)
                 readers.append(reader)
-            return _collect(processes, readers)
+            return _supervise(processes, readers)
         finally:
             for started in processes:
                 started.kill()
             for started in processes:
                 started.join()
+
+
+def _supervise(processes: Sequence[BaseProcess], readers: Sequence[Connection]) -> list[Any]:
+    """Ranks that are training stop in their own time. Others just die of a signal."""
+
+    def pass_on(number: int) -> None:
+        for process in processes:
+            with suppress(ProcessLookupError):
+                os.kill(cast(int, process.pid), number)
+
+    with Signals(pass_on).caught() as signals:
+        try:
+            return _collect(processes, readers)
+        except _Death:
+            if signals.first is None:
+                raise
+            raise Interrupted(signals.first) from None
+
+
+class _Death(PlaitError):
+    """A rank ended without a word."""
 
 
 def _collect(processes: Sequence[BaseProcess], readers: Sequence[Connection]) -> list[Any]:
@@ -95,7 +120,7 @@ def _collect(processes: Sequence[BaseProcess], readers: Sequence[Connection]) ->
             try:
                 outcome = pickle.loads(reader.recv_bytes())
             except EOFError:
-                raise PlaitError(_describe_death(rank, processes[rank])) from None
+                raise _Death(_describe_death(rank, processes[rank])) from None
             if not isinstance(outcome, Failure):
                 results[rank] = outcome
             elif not outcome.may_be_echo:
@@ -130,7 +155,7 @@ def _rank_main(
     os.environ.update(environment)
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher gets it too
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # no traceback from each rank
     threading.Thread(target=_die_with_launcher, daemon=True).start()
     try:
         import torch.distributed as dist
@@ -142,10 +167,16 @@ def _rank_main(
         leave_world(world)
     except Exception as error:
         outcome = pickle.dumps(Failure.of(error, rank))
-    sys.stdout.flush()
-    sys.stderr.flush()
+    flush_output()
     writer.send_bytes(outcome)
     exit_now(0)
+
+
+def _die_with_parent(parent: int) -> None:
+    """A killed torchrun would leave its workers training, and holding the output folder."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
 
 
 def _die_with_launcher() -> None:

@@ -54,7 +54,7 @@ def _watch_neighbour(world: World, store: dist.Store) -> None:
     try:
         dist.recv(torch.zeros(1), neighbour, world.control, _GOODBYE_TAG)
     except RuntimeError:
-        _fail(store, Failure(f"Rank {neighbour} died without a message: was it out of memory?"))
+        _fail(store, Failure(f"Rank {neighbour} died without a message: killed, or out of memory?"))
 
 
 def _fail(store: dist.Store, failure: Failure) -> NoReturn:

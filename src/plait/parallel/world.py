@@ -1,22 +1,27 @@
 """All the ranks of a run, and the device of this one."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
-from plait.errors import UserError
+from plait.errors import PlaitError, UserError
 from plait.parallel.collectives import Group
+from plait.parallel.failure import Failure
 
 T = TypeVar("T")
 
 # Ranks may wait this long for a download or a save. A dead rank is noticed in other ways.
 _PATIENCE = timedelta(days=365)
+
+
+class _SharedError(PlaitError):
+    """Raised on every rank at once."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +58,39 @@ class World:
             dist.all_gather_object(values, value, group=self.control)
         return values
 
+    def from_main(self, function: Callable[[], T]) -> T:
+        """What the function gives on the main rank, which alone calls it."""
+        return self.broadcast(function() if self.is_main else cast(T, None))
+
+    def any(self, flag: bool) -> bool:
+        """Whether it is true on any rank. Cheap enough for every step."""
+        count = torch.tensor([int(flag)])
+        if self.size > 1:
+            dist.all_reduce(count, group=self.control)
+        return bool(count)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A barrier after the block, at which an error on any rank is raised on all.
+
+        Within it, a collective must be another such block, or directly follow one.
+        """
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            if self.size == 1 or isinstance(error, _SharedError):
+                raise
+            failure = Failure.of(error, self.rank)
+        if first := next(filter(None, self.gather(failure)), None):
+            shared = _SharedError(first.message)
+            shared.exit_code = first.exit_code
+            raise shared
+
+    def for_another_thread(self) -> "World":
+        """The same ranks, on connections of their own. All must call this together."""
+        return self if self.size == 1 else replace(self, control=_control_group())
+
     @contextmanager
     def first_rank_first(self) -> Iterator[None]:
         """Each machine's first rank runs the block, then the others: for filling a cache."""
@@ -83,8 +121,11 @@ def join_world(store: dist.Store, rank: int, size: int, local_rank: int, local_s
         torch.set_num_threads(max(1, torch.get_num_threads() // local_size))
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    control = dist.new_group(backend="gloo", timeout=_PATIENCE)
-    return World(device, rank, size, local_rank, control)
+    return World(device, rank, size, local_rank, _control_group())
+
+
+def _control_group() -> dist.ProcessGroup:
+    return dist.new_group(backend="gloo", timeout=_PATIENCE)
 
 
 def leave_world(world: World) -> None:

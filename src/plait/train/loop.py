@@ -1,9 +1,8 @@
-"""The training loop. It knows steps, logs, evaluation and saving, and nothing of the layout."""
+"""The training loop. It knows steps, evaluation, saving and stopping, and nothing of the layout."""
 
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from plait.config import Config
 from plait.data import Batch, Data
@@ -17,6 +16,7 @@ from plait.train.metrics import Record, Window, finite_or_none, peak_memory_gib
 from plait.train.reporters.reporter import Reporter, StepReport
 from plait.train.saving import Saver
 from plait.train.state import RunState
+from plait.train.stopping import Rule, Stop, agree
 
 
 @dataclass
@@ -29,28 +29,33 @@ class Loop:
     state: RunState
     saver: Saver
     reporters: Sequence[Reporter]  # only the main rank has any
-    checkpoint: Path | None = None  # the latest
+    stop_rules: Sequence[Rule]
     _clock: float = field(default=0.0, init=False)
 
-    def run(self) -> None:
+    def run(self) -> Stop | None:
+        """To the end of the data, or to the stop that it returns. Either way it saves."""
         config, state = self.config, self.state
         batches = self.data.train_batches(state.cursor)
         self._clock = time.perf_counter()
-        batch = next(batches, None)
-        while batch is not None:
+        batch, stop = next(batches, None), None
+        while batch is not None and stop is None:
             update = self._step(batch)
             batch = next(batches, None)  # a stream's end is known only by looking ahead
-            is_last = batch is None
+            is_last = state.is_complete = batch is None
             self._count_time()
 
             if is_last or state.step == 1 or state.step % config.logging_steps == 0:
                 self._log_training(update)
             self._stop_if_diverged(update)
+            is_save_step = is_last or state.step % config.save_steps == 0
             if is_last or state.step % (config.eval_steps or config.save_steps) == 0:
-                self._evaluate()
-            if is_last or state.step % config.save_steps == 0:
-                self._save()
+                self._evaluate(competes=is_save_step or config.seeks_best)
+            stop = None if is_last else agree(self.world, self.stop_rules)
+            if is_last or stop or is_save_step or state.best.step == state.step:
+                self._save(stop)
+            self._report_save(wait=False)
             self._clock = time.perf_counter()
+        return stop
 
     def _step(self, batch: Batch) -> Update:
         state = self.state
@@ -98,21 +103,38 @@ class Loop:
     def _stop_if_diverged(self, update: Update) -> None:
         in_a_row = self.state.counters.skipped_in_a_row
         if update.was_skipped and in_a_row >= self.config.max_skipped_steps:
-            kept = f" The last checkpoint is {self.checkpoint}." if self.checkpoint else ""
+            self._report_save(wait=True)
+            kept = f" The last checkpoint is {self.saver.latest}." if self.saver.latest else ""
             raise PlaitError(
                 f"Stopped at step {self.state.step}: the gradients of {in_a_row} steps in a row "
                 f"were not finite. Check the weights, or lower --lr.{kept}"
             )
 
-    def _evaluate(self) -> None:
+    def _evaluate(self, competes: bool) -> None:
         if self.data.val_names:
-            self._log(evaluate(self.engine, self.objective, self.data))
+            record = evaluate(self.engine, self.objective, self.data)
+            self._log(record)
+            if competes:  # the main rank's figures, lest the last digit divide the ranks
+                self.state.best.compare(self.state.step, self.world.broadcast(record))
 
     def _log(self, record: Record) -> None:
         for reporter in self.reporters:
             reporter.on_log({"step": self.state.step, **record})
 
-    def _save(self) -> None:
-        self.checkpoint = self.saver.save(self.engine, self.state)
-        for reporter in self.reporters:
-            reporter.on_save(self.checkpoint)
+    def _save(self, stop: Stop | None) -> None:
+        config, state = self.config, self.state
+        if stop is not None:
+            state.is_complete = stop.is_final
+        is_pause = stop is not None and not stop.is_final
+        self._report_save(wait=True)
+        self.saver.start(
+            self.engine,
+            state,
+            with_optimizer=is_pause or not config.no_save_optim,
+            in_background=config.async_save and not (is_pause or state.is_complete),
+        )
+
+    def _report_save(self, wait: bool) -> None:
+        if (checkpoint := self.saver.collect(wait=wait)) is not None:
+            for reporter in self.reporters:
+                reporter.on_save(checkpoint)

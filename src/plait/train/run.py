@@ -1,35 +1,49 @@
 """One rank's whole training run: every check first, then weights, then the loop."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+import time
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from plait.checkpoint import folders
+from plait.checkpoint import folders, output_dir
 from plait.checkpoint.export import Exporter
-from plait.checkpoint.files import write_json
+from plait.checkpoint.files import json_bytes, replace_file
 from plait.checkpoint.source import open_model
 from plait.config import Config
 from plait.data import Data, chat_template_to_export
-from plait.errors import UserError
+from plait.errors import Stopped, UserError
 from plait.optim.schedule import Schedule
 from plait.parallel.world import World
-from plait.train import build, reporters
+from plait.train import build, reporters, resuming, stopping
 from plait.train.allocator import keep_freed_memory
+from plait.train.best import check_metric
 from plait.train.loop import Loop
 from plait.train.placement import Placement, compute_dtype
-from plait.train.reporters.console import say, show_summary
-from plait.train.saving import Saver, restore
-from plait.train.state import Identity, RunState, check_same_run, find_checkpoint, load_state
+from plait.train.reporters.console import note, say, show_summary
+from plait.train.restoring import restore_optimizer, trained_weights
+from plait.train.saving import Saver
+from plait.train.state import Identity, RunState, check_same_run
+from plait.train.writing import Writer
 
 
-def train(world: World, config: Config) -> Path:
-    """Returns the last checkpoint."""
+def train(world: World, config: Config, started: float | None = None) -> Path | Stopped:
+    """The last checkpoint of a complete run. `started` is when its time limit began."""
+    with ExitStack() as cleanup:
+        return _train(world, config, started or time.time(), cleanup)
+
+
+def _train(world: World, config: Config, started: float, cleanup: ExitStack) -> Path | Stopped:
     reporters.check_installed(config)
-    checkpoint, state = world.broadcast(_starting_point(config) if world.is_main else (None, None))
-    assert state is not None
+    in_use = [Path(name) for name in (config.model, *config.adapters)]
+    config, notes = resuming.apply_finetune(config)
+    folder = Path(config.output_dir)
+    # A new folder is made only once the checks have passed.
+    if is_claimed := world.is_main and folder.exists():
+        cleanup.enter_context(output_dir.claim(folder))
+    start = resuming.find_start(world, config)
+    checkpoint, state = start.checkpoint, start.state
+
     with world.first_rank_first():
         source = open_model(config, with_weights=not config.from_scratch)
     source, config = build.choose_tuner(source, config)
@@ -37,77 +51,102 @@ def train(world: World, config: Config) -> Path:
     dtype = compute_dtype(config.torch_dtype, world.device)
     tokenizer = build.open_tokenizer(source, config)
     data = build.open_data(world, source, tokenizer, config, state.started)
+    objective = build.objective_for(config, source.blueprint, data)
     schedule = Schedule.of(config, data.total_steps)
     identity = Identity.of(config, source.fingerprint(), data.fingerprint, schedule)
+    state.best = state.best.judged_as(config)
+    check_metric(config, state.best, objective, data)
+    is_complete = keeps_optimizer = False
     if checkpoint is not None:
         check_same_run(state, identity, checkpoint)
+        is_complete = _is_complete(config, data, state)
+        keeps_optimizer = is_complete or resuming.choose_optimizer_state(start, config)
+        anew = "" if keeps_optimizer else ", with a NEW optimizer state"
+        notes.append(f"continuing after step {state.step}, from {checkpoint}{anew}")
     state.identity = identity
 
-    with ExitStack() as cleanup:
-        settings = _resolved(config, data)
+    settings = _resolved(config, data)
+    if world.is_main:
+        if not is_claimed:
+            cleanup.enter_context(output_dir.claim(folder))
+            if folders.list_checkpoints(folder):
+                raise UserError(f"Another run has written to {folder} since this one started.")
+        for damaged, damage in start.damaged.items():
+            note(f"{damage}. Passing over it, and keeping it as {output_dir.set_aside(damaged)}.")
+        replace_file(folder / "args.json", json_bytes(settings))
+        notes.insert(0, _describe(config, data))
+        show_summary(config.model, source, placement, world.device, dtype, data, notes)
+    _check_shared(world, folder)
+    template = chat_template_to_export(tokenizer)
+    exporter = Exporter(source, config.torch_dtype, config.max_shard_size, template, world.group)
+    writer = Writer(world, config, exporter, settings, in_use).with_saved_base()
+    if checkpoint is not None and resuming.is_own(checkpoint, config):
+        writer.follow_up(checkpoint, state, is_new=False)
+    if checkpoint is not None and is_complete:
         if world.is_main:
-            cleanup.enter_context(_claim(Path(config.output_dir)))
-            write_json(Path(config.output_dir) / "args.json", settings)
-            notes = _notes(config, data, state, checkpoint)
-            show_summary(config.model, source, placement, world.device, dtype, data, notes)
-        template = chat_template_to_export(tokenizer)
-        exporter = Exporter(source, config.torch_dtype, template, world.group)
-        saver = Saver(world, config, exporter, settings).with_saved_base()
-        if checkpoint is not None:
-            if world.broadcast(not folders.merged_path(checkpoint).exists()):
-                saver.merge(checkpoint)
-            if next(data.train_batches(state.cursor), None) is None:
-                if world.is_main:
-                    say(f"The run is already complete: {checkpoint}")
-                return checkpoint
+            say(f"The run is already complete: {checkpoint}")
+        return checkpoint
 
-        keep_freed_memory(world.device)
-        engine = build.training_engine(world, source.blueprint, placement, config, schedule)
-        assert engine.optimizer is not None
-        if checkpoint is None:
-            engine.store.load(source.weights(config.seed))
-            state.counters = engine.optimizer.counters
-        else:
-            restore(engine, source.weights(config.seed), checkpoint, state)
-        active = reporters.start(cleanup, config, settings, state, data) if world.is_main else []
-        world.barrier()
-        objective = build.objective_for(config, source.blueprint, data)
-        loop = Loop(world, config, engine, objective, data, state, saver, active, checkpoint)
-        loop.run()
-    assert loop.checkpoint is not None
-    return loop.checkpoint
+    keep_freed_memory(world.device)
+    engine = build.training_engine(world, source.blueprint, placement, config, schedule)
+    assert engine.optimizer is not None
+    if checkpoint is None:
+        engine.store.load(source.weights(config.seed))
+        state.counters = engine.optimizer.counters
+    else:
+        engine.store.load(source.weights(config.seed), trained_weights(checkpoint, source, config))
+        restore_optimizer(engine, checkpoint if keeps_optimizer else None, state)
+
+    with ExitStack() as running:
+        active = reporters.start(running, config, settings, state, data) if world.is_main else []
+        saver = running.enter_context(Saver(writer, checkpoint))
+        world.barrier()  # until here a signal ends the run at once, since there is nothing to lose
+        signals = cleanup.enter_context(stopping.listen_for_signals(world).caught())
+        rules: list[stopping.Rule] = [
+            partial(stopping.no_improvement, config, state.best),
+            partial(stopping.signalled, signals),
+        ]
+        if minutes := config.exit_duration_in_mins:
+            rules.append(stopping.TimeLimit(minutes, started, saver.seconds_needed))
+        stop = Loop(world, config, engine, objective, data, state, saver, active, rules).run()
+    assert saver.latest is not None
+    if world.is_main:
+        _say_how_it_ended(state, stop, saver.latest)
+    return saver.latest if stop is None or stop.is_final else Stopped(stop.exit_code, saver.latest)
 
 
-def _starting_point(config: Config) -> tuple[Path | None, RunState | None]:
-    checkpoint = find_checkpoint(config)
-    return checkpoint, RunState() if checkpoint is None else load_state(checkpoint)
+def _is_complete(config: Config, data: Data, state: RunState) -> bool:
+    has_stopped_early = stopping.no_improvement(config, state.best) is not None
+    return has_stopped_early or next(data.train_batches(state.cursor), None) is None
 
 
 def _resolved(config: Config, data: Data) -> dict[str, Any]:
     return config.model_dump(mode="json") | {"lr": config.peak_lr, "max_length": data.max_length}
 
 
-def _notes(config: Config, data: Data, state: RunState, checkpoint: Path | None) -> list[str]:
+def _describe(config: Config, data: Data) -> str:
     steps = "until the data ends" if data.total_steps is None else f"{data.total_steps} steps"
     unit = "packs" if config.packing else "examples"
-    notes = [f"{steps} of {config.global_batch_size} {unit}, into {config.output_dir}"]
-    if checkpoint is not None:
-        notes.append(f"continuing after step {state.step}, from {checkpoint}")
-    return notes
+    return f"{steps} of {config.global_batch_size} {unit}, into {config.output_dir}"
 
 
-@contextmanager
-def _claim(output_dir: Path) -> Iterator[None]:
-    """The lock dies with its process, so a killed run never blocks the next."""
-    lock = filelock.FileLock(output_dir / ".lock")
-    try:
-        output_dir.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise UserError(f"Another run is writing to {output_dir}.") from None
-    except OSError as error:
-        raise UserError(f"--output_dir {output_dir} cannot be written: {error.strerror}.") from None
-    try:
-        yield
-    finally:
-        lock.release()
+def _check_shared(world: World, folder: Path) -> None:
+    """Or else the first save would fail, hours from now."""
+    world.barrier()
+    # Listing refreshes a network file system's view, where a look-up may come from its cache.
+    if not all(seen := world.gather(any(folder.glob("args.*")))):
+        raise UserError(
+            f"Rank {seen.index(False)} does not see what rank 0 wrote to {folder}. "
+            "--output_dir must be on a file system that all machines share."
+        )
+
+
+def _say_how_it_ended(state: RunState, stop: stopping.Stop | None, checkpoint: Path) -> None:
+    if stop is not None:
+        say(f"Stopped after step {state.step}: {stop.reason}.")
+    if stop is not None and not stop.is_final:
+        say(f"Run the same command again to continue from {checkpoint}.")
+    elif (best := state.best).step is not None:
+        path = folders.checkpoint_path(checkpoint.parent, best.step)
+        place = f": {path}" if path.exists() else ""
+        say(f"The best {best.metric} was {best.value:.4f}, at step {best.step}{place}")

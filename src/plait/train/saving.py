@@ -1,81 +1,82 @@
-"""Writes a run's checkpoints, and loads one back."""
+"""Saves a run, in the foreground or while it goes on."""
 
-from dataclasses import dataclass, replace
+import threading
+import time
+from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Self
 
-import torch
-
-from plait.checkpoint import folders
-from plait.checkpoint.export import Exporter
-from plait.checkpoint.files import write_json
-from plait.checkpoint.pieces import Pieces, write_pieces
-from plait.config import Config
-from plait.parallel.sharding import FirstOf, TensorSource
-from plait.parallel.world import World
+from plait.checkpoint.pieces import Piece
+from plait.errors import PlaitError
 from plait.train.engine import Engine
 from plait.train.state import RunState
+from plait.train.writing import Snapshot, Writer
 
 
-@dataclass(frozen=True)
 class Saver:
-    world: World
-    config: Config
-    exporter: Exporter
-    resolved_settings: dict[str, Any]
+    """At most one save is under way. An error in the background is raised by `collect`."""
 
-    def save(self, engine: Engine, state: RunState) -> Path:
-        """The model's own files are made from the resume state, so no rank gathers anything."""
-        checkpoint = folders.checkpoint_path(Path(self.config.output_dir), state.step)
-        pieces = engine.changing_state()
-        owned = [(name, shard.box, value) for name, shard, value in pieces if shard.owned]
+    def __init__(self, writer: Writer, latest: Path | None) -> None:
+        if writer.config.async_save:
+            writer = replace(writer, world=writer.world.for_another_thread())
+        self.latest = latest
+        self._longest_seconds = 0.0
+        self._writer = writer
+        self._pending: Future[Path] | None = None
 
-        with folders.appearing_whole(checkpoint, self.world) as draft:
-            (draft / folders.RESUME_FOLDER).mkdir(exist_ok=True)
-            write_pieces(draft / folders.RESUME_FOLDER, self.world.rank, owned)
-            self.world.barrier()
-            if engine.blueprint.lora is None:
-                self.exporter.write_model(draft, self._weights_in(draft))
-            else:
-                self.exporter.write_adapter(draft, self._weights_in(draft))
-            if self.world.is_main:
-                write_json(draft / "args.json", self.resolved_settings)
-                folders.write_state(draft, state.model_dump(mode="json"))
-        self.merge(checkpoint)
-        return checkpoint
+    def start(
+        self, engine: Engine, state: RunState, *, with_optimizer: bool, in_background: bool
+    ) -> None:
+        assert self._pending is None, "the last save has not been collected"
+        snapshot = Snapshot([], [], state.model_copy(deep=True))
+        snapshot.state.has_optimizer = with_optimizer
+        for name, shard, value in engine.changing_state():
+            is_weight = value is shard.value
+            if shard.owned and (is_weight or with_optimizer):
+                tensor = value.detach().to("cpu", copy=True) if in_background else value.detach()
+                pieces = snapshot.weights if is_weight else snapshot.optimizer
+                pieces.append(Piece(name, shard.box, tensor))
 
-    def merge(self, checkpoint: Path) -> None:
-        if self.config.merge_lora and self.exporter.source.blueprint.lora is not None:
-            with folders.appearing_whole(folders.merged_path(checkpoint), self.world) as draft:
-                self.exporter.write_model(draft, self._weights_in(checkpoint))
-                if self.world.is_main:
-                    write_json(draft / "args.json", self.resolved_settings)
+        future: Future[Path] = Future()
+        if in_background:
+            # Not an executor, whose threads would keep an interrupted process alive.
+            threading.Thread(target=self._write, args=(snapshot, future), daemon=True).start()
+        else:
+            self._write(snapshot, future)
+        self._pending = future
 
-    def with_saved_base(self) -> "Saver":
-        """An adapter on random weights is of no use without them, so they are written too."""
-        source = self.exporter.source
-        if source.base is not None or source.blueprint.lora is None:
-            return self
-        folder = Path(self.config.output_dir).resolve() / "base-model"
-        base = replace(source, blueprint=replace(source.blueprint, lora=None))
-        with folders.appearing_whole(folder, self.world) as draft:
-            exporter = replace(self.exporter, source=base)
-            exporter.write_model(draft, base.weights(self.config.seed))
-        renamed = replace(source, name=str(folder), revision=None)
-        return replace(self, exporter=replace(self.exporter, source=renamed))
+    def collect(self, *, wait: bool) -> Path | None:
+        """The checkpoint that has been finished since the last call, if any."""
+        if self._pending is None or not (wait or self._pending.done()):
+            return None
+        pending, self._pending = self._pending, None
+        try:
+            return pending.result()
+        except PlaitError as error:
+            if self.latest is not None:
+                error.args = (f"{error} The same command then continues from {self.latest}.",)
+            raise
 
-    def _weights_in(self, checkpoint: Path) -> TensorSource:
-        trained = Pieces(checkpoint / folders.RESUME_FOLDER)
-        return FirstOf([trained, self.exporter.source.weights(self.config.seed)])
+    def seconds_needed(self) -> float:
+        """To finish any save that is under way and make another, by the slowest so far."""
+        return self._longest_seconds * (1 if self._pending is None else 2)
 
+    def __enter__(self) -> Self:
+        return self
 
-@torch.no_grad()
-def restore(engine: Engine, initial: TensorSource, checkpoint: Path, state: RunState) -> None:
-    """Frozen weights come from `initial`, and all else from the checkpoint."""
-    assert engine.optimizer is not None
-    pieces = Pieces(checkpoint / folders.RESUME_FOLDER)
-    engine.store.load(initial, pieces)
-    for name, shard, value in engine.changing_state():
-        if value is not shard.value:
-            value.copy_(pieces.read(name, shard.box))
-    engine.optimizer.restore(state.counters)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """A run that fails still finishes the save that it had begun."""
+        if self._pending is not None and isinstance(error, Exception):
+            self._pending.exception()
+
+    def _write(self, snapshot: Snapshot, future: Future[Path]) -> None:
+        began = time.perf_counter()
+        try:
+            self.latest = self._writer.write(snapshot)
+            self._writer.follow_up(self.latest, snapshot.state)
+        except Exception as error:
+            future.set_exception(error)
+        else:
+            self._longest_seconds = max(self._longest_seconds, time.perf_counter() - began)
+            future.set_result(self.latest)

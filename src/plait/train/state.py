@@ -14,6 +14,7 @@ from plait.config.base import spell
 from plait.errors import UserError
 from plait.optim.optimizer import Counters
 from plait.optim.schedule import Schedule
+from plait.train.best import Best
 from plait.train.metrics import Window
 
 
@@ -64,34 +65,11 @@ class RunState(BaseModel):
     cursor: dict[str, Any] | None = None
     counters: Counters = Field(default_factory=Counters)
     window: Window = Field(default_factory=Window)
-
-
-def find_checkpoint(config: Config) -> Path | None:
-    """The checkpoint that this run continues from."""
-    output_dir = Path(config.output_dir)
-    own = folders.list_checkpoints(output_dir)
-    if foreign := [path for path in own if not folders.has_state(path)]:
-        raise UserError(
-            f"{foreign[-1]} has no resume state of Plait's, and this run could overwrite it. "
-            "Choose another --output_dir."
-        )
-    if config.resume_from_checkpoint is None:
-        return own[-1] if own else None
-
-    given = Path(config.resume_from_checkpoint)
-    if not folders.has_state(given):
-        inside = folders.list_checkpoints(given)
-        hint = f"Did you mean {inside[-1]}?" if inside else "To start from weights, use --model."
-        raise UserError(f"--resume_from_checkpoint {given} is not a checkpoint of Plait's. {hint}")
-    if not own or given.resolve().parent == output_dir.resolve():
-        return given
-    # The same command, run again: its own checkpoints are further on.
-    latest, named = load_state(own[-1]), load_state(given)
-    if latest.run_id != named.run_id:
-        raise UserError(
-            f"{output_dir} holds another run than {given}. Choose another --output_dir."
-        )
-    return own[-1] if latest.step >= named.step else given
+    best: Best = Field(default_factory=Best)
+    is_complete: bool = False  # for scripts that submit a job again
+    has_optimizer: bool = True
+    optimizer_start: int = 0  # the updates that came before the optimizer's present state
+    origin: str | None = None  # the --resume_from_checkpoint that led here
 
 
 def load_state(checkpoint: Path) -> RunState:

@@ -1,10 +1,11 @@
 """The Python counterpart of `plait sft` and `plait pt`."""
 
+import time
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from plait.config import Config
-from plait.errors import UserError
+from plait.errors import Stopped, UserError
 from plait.parallel.launch import run_on_ranks
 
 if TYPE_CHECKING:
@@ -20,13 +21,18 @@ class Trainer:
     def train(self) -> Path:
         """Train, or continue from the last checkpoint. Returns the final checkpoint's folder.
 
+        A run that a signal or its time limit cuts short saves, and then raises `Stopped`.
+
         With `nproc_per_node` above 1 this starts processes, which import the calling script: put
         the call under `if __name__ == "__main__":`.
         """
-        return run_on_ranks(_train, self.config.nproc_per_node, self.config)
+        outcome = run_on_ranks(_train, self.config.nproc_per_node, self.config, time.time())
+        if isinstance(outcome, Stopped):
+            raise outcome
+        return outcome
 
 
-def _train(world: "World", config: Config) -> Path:
+def _train(world: "World", config: Config, started: float) -> Path | Stopped:
     from plait.train.run import train  # a launcher of local ranks has no need of torch
 
-    return train(world, config)
+    return train(world, config, started)

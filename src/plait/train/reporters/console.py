@@ -2,6 +2,7 @@
 
 import datetime
 import math
+import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -16,8 +17,19 @@ from plait.train.placement import Placement
 from plait.train.reporters.reporter import Reporter, StepReport
 
 
-def _console() -> Console:
-    return Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        """Ctrl-C also ends the `tee` in `plait sft | tee`, and the run has yet to save."""
+        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            os.dup2(nowhere.fileno(), self.file.fileno())
+
+
+def _console(stderr: bool = False) -> Console:
+    return _Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=stderr)
+
+
+def note(message: str) -> None:
+    _console(stderr=True).print(f"note: {message}")
 
 
 def say(message: str) -> None:

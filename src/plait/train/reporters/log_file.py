@@ -1,10 +1,12 @@
 """logging.jsonl, and the loss plot that is drawn from it."""
 
 import json
+import os
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
+from plait.checkpoint.files import replace_file, writing
 from plait.train.metrics import Record
 from plait.train.reporters.reporter import Reporter
 
@@ -15,19 +17,23 @@ class LogFile(Reporter):
         self._path = output_dir / "logging.jsonl"
         if self._path.exists():
             kept = [record for record in self._read() if (record["step"] or 0) <= step]
-            draft = self._path.with_name(".logging.jsonl.partial")
-            draft.write_text("".join(map(_line, kept)), encoding="utf-8")
-            draft.replace(self._path)
-        self._file = self._path.open("a", encoding="utf-8")
+            replace_file(self._path, b"".join(map(_line, kept)))
+        with writing(self._path):
+            self._path.touch()
 
     def on_log(self, record: Record) -> None:
-        self._file.write(_line(record))
-        self._file.flush()
+        with writing(self._path), self._path.open("ab") as file:
+            file.write(_line(record))
+
+    def on_save(self, checkpoint: Path) -> None:
+        """The lines up to a checkpoint are never written again, so they must outlast a crash."""
+        with writing(self._path), self._path.open("ab") as file:
+            os.fsync(file.fileno())
 
     def close(self) -> None:
-        self._file.close()
-        if find_spec("matplotlib") is not None and (records := self._read()):
-            _plot_loss(records, self._path.with_name("loss.png"))
+        with suppress(OSError):  # a full disk has been reported already, or will be
+            if find_spec("matplotlib") is not None and (records := self._read()):
+                _plot_loss(records, self._path.with_name("loss.png"))
 
     def _read(self) -> list[Record]:
         records = []
@@ -37,8 +43,8 @@ class LogFile(Reporter):
         return [record for record in records if isinstance(record, dict) and "step" in record]
 
 
-def _line(record: Record) -> str:
-    return json.dumps(record, allow_nan=False) + "\n"
+def _line(record: Record) -> bytes:
+    return json.dumps(record, allow_nan=False).encode() + b"\n"
 
 
 def _plot_loss(records: list[Record], path: Path) -> None:
