@@ -27,6 +27,7 @@ from plait.config import Config
 from plait.data import load_tokenizer, prepare_data
 
 BATCH = 1000
+PEER_ROWS = 100_000  # the tokenizer keeps nothing between batches, so its time is scaled from these
 
 
 def made_up_rows(folder: Path) -> list[str]:
@@ -58,13 +59,14 @@ def time_first_batch(folder: Path, file: Path, flags: dict) -> float:
 
 def time_tokenizer(folder: Path, sample: Path, rows: int) -> float:
     """On text that is already read and rendered, with the ids thrown away."""
+    timed = min(rows, PEER_ROWS)
     data, tokenizer = prepare(folder, sample, max_length=10**6)
     samples = (sample for batch in data.train_batches() for sample in batch.samples)
-    texts = islice(cycle([tokenizer.decode(example.tokens) for (example,) in samples]), rows)
+    texts = islice(cycle([tokenizer.decode(example.tokens) for (example,) in samples]), timed)
     start = time.perf_counter()
     while batch := list(islice(texts, BATCH)):
         tokenizer(batch, add_special_tokens=False, return_attention_mask=False)
-    return time.perf_counter() - start
+    return (time.perf_counter() - start) * rows / timed
 
 
 def with_peak(function, *arguments) -> tuple[float, float]:
@@ -101,7 +103,8 @@ def main() -> None:
                 output.writelines(f"{line}\n" for line in islice(cycle(lines), rows))
             print(f"{rows:,} rows, {file.stat().st_size / 1e6:,.0f} MB")
             alone, peak = measure(time_tokenizer, folder, sample, rows)
-            print(f"  {'tokenizer alone':<24}{alone:7.2f} s{peak:6.2f} GiB")
+            scaled = f"  scaled from {PEER_ROWS:,} rows" if rows > PEER_ROWS else ""
+            print(f"  {'tokenizer alone':<24}{alone:7.2f} s{peak:6.2f} GiB{scaled}")
             for name, flags in (
                 ("first start", {}),
                 ("second start", {}),
