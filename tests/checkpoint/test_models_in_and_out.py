@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from plait.checkpoint import export
+from tests.checkpoint.helpers import after_step
 from tests.support.models import FAMILIES, load_reference, save_model
 from tests.support.runs import curve, plait, read_weights
 
@@ -65,12 +65,61 @@ def test_an_export_in_float32_has_the_masters(run, tmp_path):
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "export").dtype == torch.float32
 
 
-def test_large_models_are_written_in_several_files(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "_MAX_FILE_BYTES", 100_000)
-    assert plait("export", model=tiny("gpt2"), output_dir=tmp_path / "export") == 0
-    assert len(list(tmp_path.glob("export/*.safetensors"))) > 3
-    loaded = load_reference(tmp_path / "export")
-    assert_identical(loaded.state_dict(), load_reference(tiny("gpt2")).state_dict())
+def test_large_models_are_written_in_several_files(tiny, run, tmp_path):
+    run |= {"model": tiny("gpt2"), "lr": 0, "train_iters": 1, "max_shard_size": "100KB"}
+    assert plait("sft", **run, nproc_per_node=2, tensor_model_parallel_size=2) == 0
+    checkpoint, export = run["output_dir"] / "checkpoint-1", tmp_path / "export"
+    assert plait("export", model=checkpoint, output_dir=export, max_shard_size="200KiB") == 0
+    for folder, limit in ((checkpoint, 100_000), (export, 204_800)):
+        files = [load_file(path) for path in folder.glob("*.safetensors")]
+        assert limit / 2 < max(sum(t.nbytes for t in file.values()) for file in files) <= limit
+        loaded, report = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        assert not any(report.values())  # no vocabulary padding, nor anything else amiss
+        assert_identical(loaded.state_dict(), load_reference(tiny("gpt2")).state_dict())
+
+
+@pytest.mark.parametrize("size", ["0", "big", "5 parsecs"])
+def test_a_bad_shard_size_is_refused(run, capsys, size):
+    assert plait("sft", **run, max_shard_size=size) == 2
+    assert f"--max_shard_size {size}" in capsys.readouterr().err
+
+
+def test_unused_tensors_are_reported_and_survive_a_merge(run, model, tmp_path, capsys):
+    extra = {"mtp.fc.weight": torch.randn(3, 5).bfloat16()}
+    edit_weights(model, lambda weights: weights | extra)
+    assert plait("sft", **run, tuner_type="lora") == 0
+    assert "1 unused tensors, such as mtp.fc.weight" in capsys.readouterr().out
+    flags = {"output_dir": tmp_path / "merged", "merge_lora": True, "torch_dtype": "float16"}
+    assert plait("export", model=run["output_dir"] / "checkpoint-6", **flags) == 0
+    assert "such as mtp.fc.weight" in capsys.readouterr().out
+    assert_identical(read_weights(tmp_path / "merged")["mtp.fc.weight"], extra["mtp.fc.weight"])
+
+
+@pytest.mark.parametrize("tuner", ["full", "lora"])
+def test_a_run_outlasts_its_source_folder(tiny, run, model, monkeypatch, tuner):
+    after_step(monkeypatch, 1, lambda: shutil.rmtree(model))
+    assert plait("sft", **run, tuner_type=tuner) == 0
+    for name in ("tokenizer.json", "chat_template.jinja"):
+        exported = run["output_dir"] / "checkpoint-6" / name
+        assert exported.read_bytes() == (tiny("llama-tied") / name).read_bytes()
+
+
+def doubled(folder):
+    edit_weights(folder, lambda weights: {name: 2 * t for name, t in weights.items()})
+
+
+@pytest.mark.parametrize("spoil", [doubled, shutil.rmtree])
+def test_an_adapter_is_never_merged_into_other_weights(
+    tiny, run, model, monkeypatch, capsys, spoil
+):
+    run |= {"tuner_type": "lora", "merge_lora": True}
+    after_step(monkeypatch, 1, lambda: spoil(model))
+    assert plait("sft", **run) == 2
+    assert "has changed during the run" in capsys.readouterr().err
+    assert [path.name for path in run["output_dir"].glob("*checkpoint*")] == ["checkpoint-6"]
+    shutil.copytree(tiny("llama-tied"), model, dirs_exist_ok=True)
+    assert plait("sft", **run) == 0
+    assert (run["output_dir"] / "checkpoint-6-merged" / "model.safetensors").exists()
 
 
 def in_shards(folder):

@@ -30,9 +30,9 @@ def wait_for_a_step(output_dir, processes):
 
 
 @contextmanager
-def started(*lines):
+def started(*lines, **changes):
     """Ends these processes and theirs, whatever the test does."""
-    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True} | changes
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
     processes = [subprocess.Popen(line, env=environment, **options) for line in lines]
     try:
@@ -74,6 +74,56 @@ def test_a_death_on_one_node_ends_both(run):
         errors = "".join(agent.communicate(timeout=30)[1] for agent in agents)
     assert all(agent.returncode for agent in agents)
     assert errors.count("plait: error:") == errors.count("Rank 3 died") == 1
+    assert "forcefully" not in errors  # no rank took torchrun's SIGTERM as a request to save
+
+
+@pytest.mark.slow
+def test_sigterm_to_one_torchrun_saves_on_both_nodes(run):
+    with two_nodes(run | ENDLESS) as agents:
+        wait_for_a_step(run["output_dir"], agents)
+        agents[1].terminate()
+        errors = "".join(agent.communicate()[1] for agent in agents)
+    assert all(agent.returncode for agent in agents)
+    assert "plait: error:" not in errors
+    assert_saved_last_step(run["output_dir"])
+
+
+@pytest.mark.slow
+def test_ranks_die_with_a_killed_torchrun(run):
+    with two_nodes(run | ENDLESS) as agents:
+        wait_for_a_step(run["output_dir"], agents)
+        workers = [child for agent in agents for child in psutil.Process(agent.pid).children()]
+        try:
+            agents[1].kill()
+            for agent in agents:
+                agent.communicate(timeout=30)  # its pipe closes when the last worker has gone
+        finally:
+            for worker in workers:
+                with suppress(psutil.NoSuchProcess):
+                    worker.kill()
+    assert len(workers) >= 4
+
+
+@pytest.mark.parametrize(
+    "number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
+def test_a_signal_to_the_whole_job_saves_and_leaves_no_process(run, number):
+    line = command_line("sft", **run | ENDLESS, nproc_per_node=2)
+    with started(line, stdout=subprocess.PIPE, start_new_session=True) as (launcher,):
+        wait_for_a_step(run["output_dir"], [launcher])
+        launcher.stdout.close()  # as `| tee` would die
+        os.killpg(launcher.pid, number)
+        errors = launcher.stderr.read()  # the pipe closes when the last of them has gone
+        assert launcher.wait() == 128 + number
+    assert errors.splitlines() == [
+        f"note: {number.name}: finishing this step and saving. Another one stops at once."
+    ]
+    assert_saved_last_step(run["output_dir"])
+
+
+def assert_saved_last_step(output_dir):
+    (checkpoint,) = output_dir.glob("*checkpoint*")
+    assert checkpoint.name == f"checkpoint-{len(curve(output_dir))}"
 
 
 def test_a_mistake_is_shown_once_under_torchrun(run, tmp_path):

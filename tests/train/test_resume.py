@@ -6,6 +6,7 @@ import filelock
 import pytest
 import torch
 
+from tests.checkpoint.helpers import assert_same_run, stop_after
 from tests.support.runs import chat_rows, curve, plait, read_log, read_weights, write_rows
 
 FIELDS = ("loss", "grad_norm", "learning_rate", "tokens", "epoch", "eval_loss")
@@ -71,6 +72,79 @@ def test_continuing_from_elsewhere_with_moved_files(run, tmp_path, capsys):
     assert "already complete" in capsys.readouterr().out
 
 
+def test_a_packed_stream_is_resumed_three_times(run, val_file, tmp_path, monkeypatch):
+    run |= {"streaming": True, "packing": True, "max_length": 128, "global_batch_size": 3}
+    run |= {"train_iters": 10, "logging_steps": 4, "eval_steps": 6, "val_dataset": val_file}
+    run |= {"hidden_dropout": 0.1, "recompute_granularity": "full", "finetune": True}
+    assert plait("sft", **run | {"output_dir": tmp_path / "unbroken"}) == 0
+    stop_after(monkeypatch, 2, 6, 7)
+    assert [plait("sft", **run) for _ in range(4)] == [143, 143, 143, 0]
+    assert_same_run(run["output_dir"], tmp_path / "unbroken")
+
+
+def test_going_back_happens_once(run, monkeypatch, capsys):
+    run |= {"save_steps": 2, "save_total_limit": 3}
+    assert plait("sft", **run) == 0
+    losses = curve(run["output_dir"])
+    run |= {"resume_from_checkpoint": run["output_dir"] / "checkpoint-2", "save_total_limit": 1}
+    stop_after(monkeypatch, 3)
+    assert plait("sft", **run) == 143
+    assert not run["resume_from_checkpoint"].exists()
+    assert plait("sft", **run) == 0
+    assert "continuing after step 3" in capsys.readouterr().out
+    assert curve(run["output_dir"]) == losses
+
+
+@pytest.mark.parametrize("tuner", ["full", "lora"])
+def test_finetune_decides_what_a_named_checkpoint_gives(run, tmp_path, monkeypatch, tuner):
+    run |= {"tuner_type": tuner}
+    assert plait("sft", **run, save_steps=3) == 0
+    named = run["output_dir"] / "checkpoint-3"
+    assert plait("sft", **run | {"model": named, "output_dir": tmp_path / "new"}) == 0
+
+    stop_after(monkeypatch, 4)
+    weights_only = {"resume_from_checkpoint": named, "finetune": True, "output_dir": tmp_path / "a"}
+    resumed = {"model" if tuner == "full" else "adapters": named, "output_dir": tmp_path / "b"}
+    for flags in (weights_only, resumed | {"finetune": False}):
+        assert [plait("sft", **run | flags) for _ in range(2)] == [143, 0]
+    assert_same_run(tmp_path / "a", tmp_path / "new")
+    assert curve(tmp_path / "b") == curve(run["output_dir"])[3:]
+
+
+@pytest.mark.parametrize("tuner", ["full", "lora"])
+def test_a_checkpoint_without_optimizer_is_resumed_only_on_request(run, tmp_path, capsys, tuner):
+    run |= {"no_save_optim": True, "save_steps": 3, "tuner_type": tuner}
+    folder = run["output_dir"]
+    assert [plait("sft", **run) for _ in range(2)] == [0, 0]
+    assert "already complete" in capsys.readouterr().out
+    assert not list(folder.glob("*/resume/*.safetensors"))
+    losses, rates = curve(folder), curve(folder, "learning_rate")
+
+    shutil.rmtree(folder / "checkpoint-6")
+    assert plait("sft", **run) == 2
+    assert "Add --no_load_optim true" in capsys.readouterr().err
+    assert plait("sft", **run, no_load_optim=True) == 0
+    assert "NEW optimizer state" in capsys.readouterr().out
+    assert curve(folder, "learning_rate") == rates
+    assert curve(folder)[:4] == losses[:4]
+    assert curve(folder)[4] != losses[4]
+
+
+def test_a_new_optimizer_starts_as_adam_does_and_is_then_kept(run, tmp_path, monkeypatch):
+    run |= {"weight_decay": 0, "lr_decay_style": "constant", "adam_eps": 1e-12}
+    assert plait("sft", **run, save_steps=3) == 0
+    run |= {"resume_from_checkpoint": run["output_dir"] / "checkpoint-3", "no_load_optim": True}
+    assert plait("sft", **run | {"output_dir": tmp_path / "unbroken"}) == 0
+    stop_after(monkeypatch, 4)
+    assert [plait("sft", **run | {"output_dir": tmp_path / "b"}) for _ in range(2)] == [143, 0]
+    assert_same_run(tmp_path / "b", tmp_path / "unbroken")
+    before, after = (
+        read_weights(path)["model.norm.weight"]
+        for path in (run["resume_from_checkpoint"], tmp_path / "b" / "checkpoint-4")
+    )
+    assert (after - before).abs().tolist() == pytest.approx([run["lr"]] * 48, rel=1e-3)
+
+
 def test_another_run_is_refused_by_name(run, tiny, tmp_path, capsys):
     assert plait("sft", **run) == 0
     before = {path: path.read_bytes() for path in run["output_dir"].glob("*.json*")}
@@ -94,6 +168,15 @@ def test_another_trainers_checkpoints_are_left_alone(run, capsys):
     (run["output_dir"] / "checkpoint-6").mkdir(parents=True)
     assert plait("sft", **run) == 2
     assert "could overwrite it" in capsys.readouterr().err
+
+
+def test_an_old_checkpoint_may_lose_its_resume_state(run):
+    run |= {"save_steps": 2, "lr_decay_style": "constant"}
+    assert plait("sft", **run) == 0
+    shutil.rmtree(run["output_dir"] / "checkpoint-2" / "resume")
+    assert plait("sft", **run | {"train_iters": 7}, save_total_limit=1) == 0
+    kept = {path.name for path in run["output_dir"].glob("checkpoint-*")}
+    assert kept == {"checkpoint-2", "checkpoint-7"}
 
 
 def test_two_runs_cannot_share_a_folder(run, capsys):
