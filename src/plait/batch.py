@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
-    from torch import Tensor
+    from torch import Tensor, device
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class Example:
     targets: NDArray[np.integer]  # [length] what each position predicts; unread where weight is 0
     weights: NDArray[np.float32]  # [length] each target's weight in the loss
     source: int = 0  # which data set it came from
+    routes: NDArray[np.integer] | None = None  # [length, layers, top_k] experts to force
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -43,6 +44,9 @@ class Microbatch:
     targets: Tensor  # [targets]
     weights: Tensor  # [targets]
     sources: Tensor  # [targets]
+    is_real: Tensor  # [tokens] false for filler, which no metric or balance loss counts
+    routes: Tensor | None = None  # [tokens, layers, top_k]
+    ahead: tuple[Microbatch, ...] = ()  # for MTP depth d, each document shifted left by d
     dropout_seed: int = 0
 
 
@@ -52,6 +56,12 @@ class Stat:
 
     total: Tensor
     weight: Tensor
+
+    @classmethod
+    def zeros(cls, device: device, *shape: int) -> Stat:
+        import torch
+
+        return cls(*torch.zeros(2, *shape, dtype=torch.float64, device=device))
 
     def __add__(self, other: Stat) -> Stat:
         return Stat(self.total + other.total, self.weight + other.weight)

@@ -1,12 +1,14 @@
 """Each fast kernel against its plain twin, in outputs and gradients."""
 
+import functools
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import varlen
 
-from plait.kernels import attention, cross_entropy, matmul, pointwise
+from plait.kernels import attention, cross_entropy, grouped, matmul, pointwise
 
 seeded = settings(derandomize=True, deadline=None, max_examples=25, database=None)
 
@@ -112,7 +114,7 @@ def test_cross_entropy(tokens, chunk_tokens, vocabulary):
         return cross_entropy.plain_cross_entropy(hidden, head, targets, weights)
 
     assert_twins(lambda *x: fast(*x)[0], lambda *x: plain(*x)[0], hidden, head)
-    torch.testing.assert_close(fast(hidden, head)[1], plain(hidden, head)[1])
+    torch.testing.assert_close(fast(hidden, head)[1:], plain(hidden, head)[1:])
 
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -120,6 +122,32 @@ def test_cross_entropy(tokens, chunk_tokens, vocabulary):
 def test_linear_on_onednn(monkeypatch, tokens):
     monkeypatch.setattr(matmul, "_suits_onednn", lambda *_: True)
     assert_twins(matmul.linear, matmul.plain_linear, *randn((tokens, 24), (13, 24), (13,)))
+
+
+@seeded
+@given(st.lists(st.integers(0, 6), min_size=1, max_size=5))
+def test_grouped_linear(counts):
+    groups = grouped.Groups(torch.tensor(counts))
+    tensors = randn((sum(counts), 16), (len(counts), 8, 16))
+    # The CUDA path's call, which torch can also run on a CPU, is never made without rows.
+    for fast in [grouped.grouped_linear, *[grouped.torch_grouped_linear] * any(counts)]:
+        assert_twins(
+            functools.partial(fast, groups=groups),
+            functools.partial(grouped.plain_grouped_linear, groups=groups),
+            *tensors,
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_cuda_grouped_linear_with_idle_experts():
+    groups = grouped.Groups(torch.tensor([0, 37, 0, 3], device="cuda"))
+    assert_twins(
+        functools.partial(grouped.grouped_linear, groups=groups),
+        functools.partial(grouped.plain_grouped_linear, groups=groups),
+        *(tensor.cuda().bfloat16() for tensor in randn((40, 64), (4, 32, 64))),
+        tolerance=2e-2,
+    )
 
 
 def test_postponed_weight_gradients_add_up():
@@ -143,8 +171,9 @@ def test_rms_norm(shape):
     )
 
 
-def test_rotate():
-    x, angles = randn((9, 3, 16), (9, 1, 8))
+@pytest.mark.parametrize("pairs", [8, 3])
+def test_rotate(pairs):
+    x, angles = randn((9, 3, 16), (9, 1, pairs))
     rotation = 1.2 * angles.cos(), 1.2 * angles.sin()
     assert_twins(
         lambda x: pointwise.rotate(x, *rotation), lambda x: pointwise.plain_rotate(x, *rotation), x

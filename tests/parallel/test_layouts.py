@@ -7,7 +7,7 @@ from collections import defaultdict
 import pytest
 
 from plait.parallel.launch import start_ranks
-from tests.support.models import FAMILIES
+from tests.support.models import FAMILIES, MOE_FAMILIES
 from tests.support.steps import (
     ALONE,
     OBJECTIVE,
@@ -15,6 +15,9 @@ from tests.support.steps import (
     example_of,
     loss_and_gradients,
     make_engine,
+    means,
+    metrics_and_gradients,
+    objective_of,
     random_samples,
 )
 
@@ -24,6 +27,7 @@ FLAGS = {
     "cp": "context_parallel_size",
     "pp": "pipeline_model_parallel_size",
     "vpp": "virtual_pipeline_model_parallel_size",
+    "ep": "expert_model_parallel_size",
     "schedule": "pipeline_schedule",
     "first": "decoder_first_pipeline_num_layers",
     "last": "decoder_last_pipeline_num_layers",
@@ -38,7 +42,23 @@ TUNERS = {
     "lora+saved": {"tuner_type": "lora", "modules_to_save": ["lm_head", "norm"]},
     "lora-late": {"tuner_type": "lora", "target_regex": r".*\.3\..*"},  # frozen early stages
 }
+_BALANCED = {
+    "moe_router_load_balancing_type": ["seq_aux_loss", "global_aux_loss"],
+    "moe_aux_loss_coeff": [0.05, 0.03],
+    "moe_z_loss_coeff": 0.01,
+}
+TUNERS |= {
+    "balanced": _BALANCED,
+    "balanced-lora": _BALANCED | TUNERS["lora"],
+    "balanced-mtp": _BALANCED | {"mtp_num_layers": 2},
+    "replay": {"router_replay_mode": "R2"},
+    "indexer": {"dsa_indexer_loss_coeff": 0.5, "mtp_num_layers": 1},
+    "mtp": {"mtp_num_layers": 3},
+    "shared-mtp": {"mtp_num_layers": 2, "mtp_shared_weights": True, "mtp_detach_heads": True},
+    "heads-only": {"mtp_num_layers": 2, "freeze_llm": True},
+}
 ZERO2, ZERO3, BUBBLE = "optim_grads", "optim_grads_params", "zero_bubble"
+CLIP = 0.2
 
 
 def case(ranks, variant, tuner, **layout):
@@ -84,6 +104,25 @@ MATRIX = [
     case(8, "qwen3", "full", tp=2, pp=2, cp=2, sp=True),
     case(8, "gpt2", "lora", tp=2, pp=2, cp=2, vpp=2, recompute="full"),
     case(8, "qwen2", "full", tp=2, pp=2, sp=True, schedule=BUBBLE, recompute="selective"),
+    case(1, "deepseek_v3", "balanced-mtp", micro=1, recompute="full"),
+    case(2, "qwen3_moe", "balanced", ep=2, micro=2),
+    case(3, "granitemoe", "balanced-lora", ep=3, recompute="selective"),
+    case(2, "qwen2_moe", "balanced", tp=2),
+    case(2, "qwen2_moe", "balanced-lora", ep=2, tp=2),
+    case(4, "glm4_moe", "balanced", ep=2, tp=2, sp=True, recompute="full"),
+    case(4, "mixtral", "replay", ep=4, tp=2, cp=2),
+    case(4, "mixtral", "balanced", ep=2, shard=ZERO3, micro=1),
+    case(4, "qwen2_moe", "full", ep=2, shard="no_shard"),
+    case(4, "deepseek_v3", "balanced-mtp", ep=2, pp=2, micro=1),
+    case(4, "glm4_moe", "shared-mtp", ep=2, shard=ZERO3),
+    case(3, "deepseek_v32", "indexer", cp=3, ep=3),
+    case(4, "deepseek_v32", "indexer", tp=2, sp=True, recompute="full"),
+    case(2, "llama", "mtp", pp=2, vpp=2),
+    case(2, "llama-tied", "mtp", cp=2),
+    case(4, "llama", "shared-mtp", pp=2, schedule=BUBBLE),
+    case(4, "gpt2", "heads-only", tp=2, pp=2, sp=True),
+    case(8, "mixtral", "balanced", ep=2, shard=ZERO2, tp=2),
+    case(8, "deepseek_v3", "balanced-mtp", ep=2, tp=2, pp=2, cp=2, sp=True, schedule=BUBBLE),
 ]
 
 
@@ -97,13 +136,13 @@ def steps_of_varied_shape():
 
 def take_steps(world, model, settings):
     """SGD with active clipping, so that any wrong scale shows in the next step's gradients."""
-    engine = make_engine(model, world, optimizer="sgd", lr=0.1, clip_grad=0.5, **settings)
+    engine = make_engine(model, world, optimizer="sgd", lr=0.1, clip_grad=CLIP, **settings)
     steps = []
     for samples in steps_of_varied_shape():
-        loss, gradients = loss_and_gradients(engine, samples)
-        grad_norm = engine.optim_step().grad_norm
-        evaluation = engine.forward(random_samples(3), OBJECTIVE)["loss"].mean.item()
-        steps.append(({"loss": loss, "grad_norm": grad_norm, "eval": evaluation}, gradients))
+        metrics, gradients = metrics_and_gradients(engine, samples)
+        metrics["grad_norm"] = engine.optim_step().grad_norm
+        evaluation = means(engine.forward(random_samples(3), objective_of(engine)))
+        steps.append((metrics | {f"eval_{k}": v for k, v in evaluation.items()}, gradients))
     pieces = {
         (shard.name, str(shard.box)): hashlib.sha256(shard.value.numpy().tobytes()).hexdigest()
         for shard in engine.store.shards
@@ -123,7 +162,7 @@ def check_layout(model, ranks, tuner, layout):
     for (numbers, gradients), wanted in zip(results[0]["steps"], expected["steps"], strict=True):
         assert numbers == pytest.approx(wanted[0], rel=1e-5)
         assert_tensors_match(gradients, wanted[1], 1e-5)
-    assert any(numbers["grad_norm"] > 0.5 for numbers, _ in expected["steps"]), "never clipped"
+    assert any(numbers["grad_norm"] > CLIP for numbers, _ in expected["steps"]), "never clipped"
     assert_tensors_match(results[0]["weights"], expected["weights"], 1e-5)
 
     copies = defaultdict(set)
@@ -156,9 +195,12 @@ def random_case(seed):
     if pp > 1:
         layout |= {"schedule": choose(["1f1b", BUBBLE]), "vpp": choose([1, 2]) if pp == 2 else 1}
     layout |= {"recompute": choose(["none", "selective", "full"]), "micro": choose([None, 1, 2])}
-    return case(
-        tp * cp * pp * dp, choose([*FAMILIES, "llama-tied"]), choose(list(TUNERS)), **layout
-    )
+    ranks, variant = tp * cp * pp * dp, choose([*FAMILIES, *MOE_FAMILIES, "llama-tied"])
+    tuners = ["full", "lora", "lora+saved", "lora-late", "mtp", "shared-mtp", "heads-only"]
+    if variant in MOE_FAMILIES:
+        layout["ep"] = choose([1, 2]) if ranks // pp % 2 == 0 else 1
+        tuners += ["balanced", "balanced-lora", "balanced-mtp", "replay"]
+    return case(ranks, variant, choose(tuners), **layout)
 
 
 @pytest.mark.slow

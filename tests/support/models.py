@@ -76,6 +76,48 @@ VARIANTS = {
         },
     ),
 }
+_EXPERTS = _LLAMA | {"num_experts_per_tok": 3, "moe_intermediate_size": 20}
+_SIGMOID = _EXPERTS | {
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 2,
+    "first_k_dense_replace": 1,
+    "routed_scaling_factor": 1.5,
+}
+_LATENT = _SIGMOID | {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 20,
+    "kv_lora_rank": 14,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+}
+_YARN = _rope("yarn", factor=32.0, mscale=1.0, mscale_all_dim=1.0, **_SHORT)
+VARIANTS |= {
+    "qwen3_moe": ("qwen3_moe", _EXPERTS | {"num_experts": 12, "norm_topk_prob": True}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        _EXPERTS
+        | {"num_experts": 4, "shared_expert_intermediate_size": 30, "mlp_only_layers": [1]},
+    ),
+    "mixtral": ("mixtral", _LLAMA | {"num_local_experts": 4, "sliding_window": 7}),
+    "granitemoe": ("granitemoe", VARIANTS["granite"][1] | {"num_local_experts": 6}),
+    "glm4_moe": ("glm4_moe", _SIGMOID | {"attention_bias": True, "use_qk_norm": True}),
+    "deepseek_v3": ("deepseek_v3", _LATENT | _YARN),
+    "deepseek-lite": (
+        "deepseek_v3",
+        _LATENT | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
+    ),
+    # With this many indexer heads, no score is exactly zero: transformers breaks ties arbitrarily.
+    "deepseek_v32": (
+        "deepseek_v32",
+        _LATENT
+        | {"index_n_heads": 24, "index_head_dim": 12, "index_topk": 11, "initializer_range": 0.15},
+    ),
+}
+MOE_FAMILIES = [
+    *("qwen3_moe", "qwen2_moe", "mixtral", "granitemoe", "glm4_moe", "deepseek_v3", "deepseek_v32")
+]
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "granite", "gpt2"]
 
 
@@ -103,10 +145,15 @@ def save_model(variant, folder, dtype=torch.float32, **save_options):
         # Norms of one and biases of zero would hide mistakes, and so would flat attention.
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(std=0.05)
     model.to(dtype).save_pretrained(folder, **save_options)
     build_tokenizer().save_pretrained(folder)
     return folder
 
 
 def load_reference(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, experts_implementation="eager"
+    ).eval()

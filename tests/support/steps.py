@@ -21,6 +21,7 @@ from tests.support.models import VOCAB_SIZE
 
 ALONE = World(torch.device("cpu"))
 OBJECTIVE = LanguageModelObjective()
+MTP_WEIGHT = 0.3
 
 
 def example_of(tokens, weights):
@@ -59,9 +60,22 @@ def make_engine(model, world=ALONE, **settings):
     return engine
 
 
+def objective_of(engine):
+    return LanguageModelObjective(mtp_depth=engine.blueprint.spec.mtp_depth, mtp_weight=MTP_WEIGHT)
+
+
+def means(stats):
+    return {name: stat.mean.item() for name, stat in stats.items() if stat.weight.sum()}
+
+
+def metrics_and_gradients(engine, samples):
+    metrics = means(engine.forward_backward(samples, objective_of(engine)))
+    return metrics, {name: gradient.cpu() for name, gradient in engine.gradients()}
+
+
 def loss_and_gradients(engine, samples):
-    loss = engine.forward_backward(samples, OBJECTIVE)["loss"].mean.item()
-    return loss, {name: gradient.cpu() for name, gradient in engine.gradients()}
+    metrics, gradients = metrics_and_gradients(engine, samples)
+    return metrics["loss"], gradients
 
 
 @torch.no_grad()
@@ -88,12 +102,13 @@ def reference_step(model, samples):
         loss.backward()
         logits.append(output.detach())
         total += loss.item()
-    gradients = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+    gradients = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
     return torch.cat(logits), total, gradients
 
 
 def relative_difference(actual, expected):
-    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
+    distance = (actual.double() - expected.double()).norm().item()
+    return distance and distance / expected.double().norm().item()
 
 
 def assert_tensors_match(actual, expected, tolerance=1e-5):

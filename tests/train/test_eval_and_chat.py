@@ -60,7 +60,7 @@ def test_each_data_set_has_its_own_loss(run, tmp_path):
         assert curve(run["output_dir"], f"eval_loss_{name}") == expected
 
 
-@pytest.mark.parametrize("variant", ["llama", "mistral", "granite", "gpt2"])
+@pytest.mark.parametrize("variant", ["llama", "mistral", "granitemoe", "gpt2", "deepseek_v32"])
 def test_chat_says_what_transformers_generates(tiny, capsys, variant):
     tokenizer = AutoTokenizer.from_pretrained(tiny(variant))
     prompt = tokenizer.apply_chat_template(

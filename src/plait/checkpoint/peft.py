@@ -5,14 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from plait.checkpoint.files import list_tensors, read_json
+from plait.checkpoint.mtp import ADAPTER_FILE
 from plait.checkpoint.weights import LinkedTensors, Stored, tied_copies_differ
 from plait.errors import UserError
 from plait.models.blueprint import EMBEDDING, Blueprint
-from plait.models.lora import LoraPlan, factor_links
+from plait.models.lora import LoraPlan
+from plait.models.lora_targets import EXPERT_ALIASES
 from plait.models.names import Link, tensors_of
 from plait.parallel.sharding import Box, TensorSource
 
@@ -27,7 +28,6 @@ _UNSUPPORTED = (
     "layer_replication",
     "lora_bias",
     "rank_pattern",
-    "target_parameters",
     "trainable_token_indices",
     "use_dora",
     "use_qalora",
@@ -45,6 +45,7 @@ class Adapter:
     folder: Path
     config: dict[str, Any]
     stored: Stored
+    mtp_heads: Stored
 
     @classmethod
     def open(cls, folder: Path) -> "Adapter":
@@ -66,7 +67,8 @@ class Adapter:
             if not isinstance(config.get(key), int | float) or config[key] <= 0:
                 raise UserError(f"{path}: expected a positive number for {key}.")
         weights = next((name for name in WEIGHT_FILES if (folder / name).exists()), WEIGHT_FILES[0])
-        return cls(folder, config, list_tensors(folder / weights))
+        heads = list_tensors(folder / ADAPTER_FILE) if (folder / ADAPTER_FILE).exists() else {}
+        return cls(folder, config, list_tensors(folder / weights), heads)
 
     def fit(self, base: Blueprint, dropout: float) -> Blueprint:
         """The base model with this adapter. Its tensors say which modules it covers."""
@@ -85,7 +87,7 @@ class Adapter:
             alpha=self.config["lora_alpha"],
             rslora=bool(self.config.get("use_rslora")),
             dropout=dropout,
-            targets=tuple(link for link in base.linears if any(map(is_stored, factor_links(link)))),
+            targets=tuple(filter(self._adapts, base.linears)),
             saved=tuple(
                 link
                 for link in base.modules
@@ -97,11 +99,18 @@ class Adapter:
         if unknown := sorted(self.stored.keys() - expected):
             raise UserError(
                 f"{self.folder}: {unknown[0]} fits no linear layer or module of the model. "
-                "Check --model; LoRA on the embedding or the head is not supported."
+                "Check --model; LoRA on the embedding, the head or a router is not supported."
             )
         if missing := sorted(expected - self.stored.keys()):
             raise UserError(f"{self.folder}: the adapter lacks {missing[0]}.")
         return blueprint
+
+    def _adapts(self, linear: Link) -> bool:
+        if not linear.is_experts:
+            return f"{_PREFIX}{linear.name}.lora_A.weight" in self.stored
+        # The experts' tensors do not say which matrix they belong to.
+        names = self.config.get("target_parameters") or ()
+        return any(f".{linear.name}".endswith(f".{name}") for name in names)
 
     def tensors(self, blueprint: Blueprint) -> LinkedTensors:
         return LinkedTensors(
@@ -112,10 +121,7 @@ class Adapter:
 def adapter_config(blueprint: Blueprint, base_name: str, revision: str | None) -> dict[str, Any]:
     plan = blueprint.lora
     assert plan is not None
-    # Short names where they select the same modules, since serving tools expect them.
-    short = {link.name.rpartition(".")[2] for link in plan.targets}
-    by_short = [link for link in blueprint.linears if link.name.rpartition(".")[2] in short]
-    targets = short if len(by_short) == len(plan.targets) else {link.name for link in plan.targets}
+    experts = [link.name for link in plan.targets if link.is_experts]
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -123,17 +129,30 @@ def adapter_config(blueprint: Blueprint, base_name: str, revision: str | None) -
         "revision": revision,
         "r": plan.rank,
         "lora_alpha": int(plan.alpha) if plan.alpha == int(plan.alpha) else plan.alpha,
-        "lora_dropout": plan.dropout,
+        "lora_dropout": 0.0 if experts else plan.dropout,  # PEFT refuses it on experts
         "use_rslora": plan.rslora,
-        "target_modules": sorted(targets),
+        "target_modules": _target_modules(blueprint, plan),
+        "target_parameters": experts or None,
         "modules_to_save": [link.name for link in plan.saved] or None,
-        "fan_in_fan_out": any(link.transposed for link in plan.targets),
+        "fan_in_fan_out": any(link.arrangement == "transposed" for link in plan.targets),
         "bias": "none",
         "inference_mode": True,
     }
     if blueprint.spec.tied and EMBEDDING in blueprint.trained:
         config["ensure_weight_tying"] = True
     return config
+
+
+def _target_modules(blueprint: Blueprint, plan: LoraPlan) -> list[str]:
+    """Short names where they select the same modules, since serving tools expect them."""
+    targets = {link.name for link in plan.targets if not link.is_experts}
+    unsafe = {
+        link.name.rpartition(".")[2] for link in blueprint.linears if link.name not in targets
+    }
+    if blueprint.spec.router is not None:  # PEFT would take these for the experts' matrices
+        unsafe |= {*EXPERT_ALIASES, *EXPERT_ALIASES["gate_up_proj"]}
+    short = {name: name.rpartition(".")[2] for name in targets}
+    return sorted({name if short[name] in unsafe else short[name] for name in targets})
 
 
 class MergedWeights:
@@ -143,9 +162,9 @@ class MergedWeights:
         assert blueprint.lora is not None
         self._weights, self._plan = weights, blueprint.lora
         self._factors = {
-            f"{part}.weight": (factor_links(target)[0].parts[0], f"{part}.lora.b")
+            f"{module}.weight": (f"{target.modules[0]}.lora.a", f"{module}.lora.b")
             for target in self._plan.targets
-            for part in target.parts
+            for module in target.modules
         }
 
     def __contains__(self, name: str) -> bool:
@@ -155,11 +174,9 @@ class MergedWeights:
         weight = self._weights.read(name, box)
         if name not in self._factors:
             return weight
-        (a_name, b_name), (rows, columns), rank = (
-            self._factors[name],
-            box,
-            slice(0, self._plan.rank),
-        )
-        a = self._weights.read(a_name, (rank, columns)).float()
-        b = self._weights.read(b_name, (rows, rank)).float()
-        return torch.addmm(weight.float(), b, a, alpha=self._plan.scale)
+        a_name, b_name = self._factors[name]
+        *experts, rows, columns = box
+        rank = slice(0, self._plan.rank)
+        a = self._weights.read(a_name, (*experts, rank, columns)).float()
+        b = self._weights.read(b_name, (*experts, rows, rank)).float()
+        return weight.float().add(b @ a, alpha=self._plan.scale)

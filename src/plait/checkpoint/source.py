@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from plait.checkpoint import hub, peft
+from plait.checkpoint import fp8, hub, mtp, peft
 from plait.checkpoint.files import read_json
 from plait.checkpoint.weights import (
     WEIGHT_FILES,
@@ -17,6 +17,7 @@ from plait.checkpoint.weights import (
     stored_links,
     tied_copies_differ,
 )
+from plait.config.experts import MtpSettings
 from plait.config.model import ModelSettings
 from plait.errors import UserError
 from plait.models.blueprint import EMBEDDING, HEAD, Blueprint
@@ -32,7 +33,7 @@ _SIDE_FILES = (*hub.MODEL_FILES, *hub.TOKENIZER_FILES)
 class ModelSource:
     name: str  # of the base model, as an adapter refers to it
     revision: str | None
-    config: dict[str, Any]  # config.json as it is
+    config: dict[str, Any]  # config.json, as an export has it
     blueprint: Blueprint
     side_files: dict[str, Path]  # by their names in an export
     tokenizer_folder: Path
@@ -40,6 +41,7 @@ class ModelSource:
     links: list[Link]  # the model's tensors, under their names in an export
     base: LinkedTensors | None
     adapter: peft.Adapter | None = None
+    heads: LinkedTensors | None = None  # the MTP heads that are not new
 
     @property
     def tuned_folder(self) -> Path:
@@ -50,10 +52,16 @@ class ModelSource:
     def unused_tensors(self) -> list[str]:
         return sorted(self.stored.keys() - {link.name for link in self.links})
 
+    @property
+    def new_heads(self) -> list[int]:
+        """The MTP heads that start from random weights, counted from 1."""
+        heads = range(self.blueprint.spec.mtp_heads)
+        return [head + 1 for head in heads if f"mtp.{head}.norm.weight" not in (self.heads or ())]
+
     def weights(self, seed: int = 0) -> TensorSource:
         """Each parameter from the adapter, else from the model's files, else at random."""
         adapter = self.adapter.tensors(self.blueprint) if self.adapter else None
-        sources = (adapter, self.base, RandomWeights(self.blueprint.parameters, seed))
+        sources = (adapter, self.heads, self.base, RandomWeights(self.blueprint.parameters, seed))
         return FirstOf([source for source in sources if source is not None])
 
     def fingerprint(self) -> str:
@@ -89,6 +97,7 @@ def open_model(settings: ModelSettings, *, with_weights: bool = True) -> ModelSo
     source = _open_base(name, revision, folder, with_weights)
     if adapter is not None:
         source = _with_adapter(source, adapter)
+    source = _with_mtp(source, settings)
     if settings.tokenizer is not None:
         patterns = ("config.json", *hub.TOKENIZER_FILES)
         source = _with_tokenizer(source, hub.locate("--tokenizer", settings.tokenizer, patterns))
@@ -100,7 +109,7 @@ def _is_adapter(folder: Path) -> bool:
 
 
 def _open_adapter(flag: str, name: str, revision: str | None) -> peft.Adapter:
-    patterns = (peft.CONFIG_FILE, *peft.WEIGHT_FILES, *hub.TOKENIZER_FILES)
+    patterns = (peft.CONFIG_FILE, *peft.WEIGHT_FILES, mtp.ADAPTER_FILE, *hub.TOKENIZER_FILES)
     return peft.Adapter.open(hub.locate(flag, name, patterns, revision))
 
 
@@ -127,17 +136,20 @@ def _open_base(name: str, revision: str | None, path: Path, with_weights: bool) 
 
     stored = _fetch_weights(name, revision, folder) if with_weights and path.is_dir() else None
     if stored is None:
-        links = blueprint.distinct_tensors
+        tensors, shapes = blueprint.distinct_tensors, blueprint.shapes
+        links = [link for tensor in tensors for link in blueprint.family.in_files(tensor, shapes)]
     else:
+        if (block := fp8.block_shape(config)) is not None:
+            stored = fp8.dequantised(stored, block)
         links = stored_links(blueprint, stored)
         if tied_copies_differ(stored, links):  # transformers leaves such weights untied too
             blueprint = blueprint.untied()
             links = stored_links(blueprint, stored)
-        check_complete(blueprint, links, folder)
+        check_complete(blueprint, stored, folder)
     return ModelSource(
         name=str(path.resolve()) if hub.is_local(name) else name,
         revision=revision,
-        config=config,
+        config={key: value for key, value in config.items() if key != "quantization_config"},
         blueprint=blueprint,
         side_files=hub.matching_files(folder, _SIDE_FILES) | {"config.json": config_path},
         tokenizer_folder=folder,
@@ -152,8 +164,7 @@ def _translate(config: dict[str, Any], path: Path) -> Blueprint:
 
     try:
         family = family_of(config.get("model_type"))
-        if config.get("quantization_config"):
-            raise UserError("Quantised models cannot be trained. Start from the unquantised one.")
+        fp8.block_shape(config)  # refuses other quantisations before anything is downloaded
         try:
             parsed = CONFIG_MAPPING[family.model_type].from_dict(json.loads(json.dumps(config)))
         except Exception as error:  # its validators raise many kinds
@@ -202,6 +213,30 @@ def _untie(source: ModelSource, untied: Blueprint) -> ModelSource:
         links=[*others, *(replace(link, name=names.get(link.parts, link.name)) for link in pair)],
         base=LinkedTensors(source.stored, reads, untied.shapes),
     )
+
+
+def _with_mtp(source: ModelSource, settings: ModelSettings) -> ModelSource:
+    """Heads that the flags do not ask for are only carried along, unless an adapter has them."""
+    beside_adapter = source.adapter.mtp_heads if source.adapter else {}
+    depth, shared = 0, False
+    if isinstance(settings, MtpSettings):
+        depth, shared = settings.mtp_num_layers or 0, settings.mtp_shared_weights
+    adapted = mtp.count_heads(source.blueprint, beside_adapter)
+    blueprint = mtp.with_heads(source.blueprint, depth or adapted, shared)
+    if blueprint.spec.mtp_heads < adapted:
+        raise UserError(f"The adapter has {adapted} MTP heads, and the flags ask for fewer.")
+    if not blueprint.spec.mtp_depth:
+        return source
+
+    stored = {**source.stored, **beside_adapter}
+    links = mtp.head_links(blueprint, stored)
+    heads = LinkedTensors(stored, [link for link in links if link.name in stored], blueprint.shapes)
+    config = source.config
+    if blueprint.family.stores_mtp_as_layers:
+        count = max(blueprint.spec.mtp_heads, mtp.count_heads(blueprint, stored))
+        config = config | {"num_nextn_predict_layers": count}
+    links = [*source.links, *links, *mtp.repeated_links(blueprint, source.stored)]
+    return replace(source, blueprint=blueprint, config=config, links=links, heads=heads)
 
 
 def _with_tokenizer(source: ModelSource, folder: Path) -> ModelSource:

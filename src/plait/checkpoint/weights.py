@@ -1,5 +1,6 @@
 """A Hugging Face folder's tensors, read under Plait's parameter names."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -51,7 +52,8 @@ class LinkedTensors:
 
     def __init__(self, stored: Stored, links: Iterable[Link], shapes: Shapes) -> None:
         self._stored, self._shapes = stored, shapes
-        self._links: dict[str, Link] = {}
+        # By parameter, then by expert; under None if one tensor holds it all.
+        self._links: dict[str, dict[int | None, Link]] = defaultdict(dict)
         for link in links:
             tensor, expected = stored[link.name], link.shape(shapes)
             if tensor.shape != expected:
@@ -62,31 +64,49 @@ class LinkedTensors:
             if not tensor.dtype.is_floating_point or tensor.dtype.itemsize < 2:
                 raise UserError(f"{tensor.path}: {link.name} is quantised, as {tensor.dtype}.")
             for part in link.parts:
-                self._links.setdefault(part, link)
+                self._links[part].setdefault(link.expert, link)
 
     def __contains__(self, name: str) -> bool:
         return name in self._links
 
     def read(self, name: str, box: Box) -> Tensor:
-        link = self._links[name]
-        return link.cut(self._stored[link.name].read, name, box, self._shapes)
+        links = self._links[name]
+        if None in links:
+            return self._cut(links[None], name, box)
+        experts = range(box[0].start, box[0].stop)
+        return torch.cat([self._cut(links[expert], name, box) for expert in experts])
 
     def dtype(self, name: str) -> torch.dtype:
-        return self._stored[self._links[name].name].dtype
+        """A new parameter takes the embedding's."""
+        links = self._links.get(name) or self._links[EMBEDDING]
+        return self._stored[next(iter(links.values())).name].dtype
+
+    def _cut(self, link: Link, name: str, box: Box) -> Tensor:
+        return link.cut(self._stored[link.name].read, name, box, self._shapes)
+
+
+def spell_like_files(link: Link, blueprint: Blueprint, stored: Stored) -> list[Link]:
+    """A tensor as these files hold it or, if they lack it, as the family's files usually do."""
+    usual, prefix = blueprint.family.in_files(link, blueprint.shapes), blueprint.family.base_prefix
+    for spelling in (usual, [link]):
+        if spelling[0].name in stored:
+            return spelling
+        if spelling[0].name.removeprefix(prefix) in stored:
+            return [replace(part, name=part.name.removeprefix(prefix)) for part in spelling]
+    return usual
 
 
 def stored_links(blueprint: Blueprint, stored: Stored) -> list[Link]:
     """The model's tensors that the files have, under their names there."""
-    links = []
-    for link in blueprint.model_tensors:
-        spellings = (link.name, link.name.removeprefix(blueprint.family.base_prefix))
-        links += [replace(link, name=name) for name in dict.fromkeys(spellings) if name in stored]
-    return links
+    spelt = (spell_like_files(link, blueprint, stored) for link in blueprint.model_tensors)
+    return [link for links in spelt for link in links if link.name in stored]
 
 
-def check_complete(blueprint: Blueprint, links: Sequence[Link], folder: Path) -> None:
-    found = {link.parts for link in links}
-    if missing := [link.name for link in blueprint.model_tensors if link.parts not in found]:
+def check_complete(blueprint: Blueprint, stored: Stored, folder: Path) -> None:
+    spelt = [spell_like_files(link, blueprint, stored) for link in blueprint.model_tensors]
+    links = [link for spelling in spelt for link in spelling]
+    found = {(link.parts, link.expert) for link in links if link.name in stored}
+    if missing := [link.name for link in links if (link.parts, link.expert) not in found]:
         raise UserError(
             f"{folder}: the weights lack {len(missing)} of the tensors that config.json asks for, "
             f"such as {missing[0]}."

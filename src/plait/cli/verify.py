@@ -23,8 +23,7 @@ def run(command: str, flags: Sequence[str]) -> int:
         raise UserError("--dataset is required: the data to take the steps on.")
     ranks = count_ranks(config.nproc_per_node)
     if ranks == 1 and config.nproc_per_node is None:
-        layout = Layout.of(config, ranks)
-        ranks = layout.model_ranks * layout.instances
+        ranks = Layout.of(config, ranks).fewest_ranks
     if config.tiny and not started_by_torchrun():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # a CPU takes any number of ranks
     return 0 if run_on_ranks(_verify, ranks, config) else 1

@@ -11,7 +11,9 @@ from plait.errors import UserError, did_you_mean
 
 
 def _as_list(value: Any) -> Any:
-    return [value] if isinstance(value, str) or hasattr(value, "__fspath__") else value
+    return (
+        [value] if isinstance(value, str | int | float) or hasattr(value, "__fspath__") else value
+    )
 
 
 def _as_text(value: Any) -> Any:
@@ -26,7 +28,7 @@ OneOrMore = BeforeValidator(_as_list)
 @dataclass(frozen=True)
 class Role:
     defines_run: bool
-    needs: tuple[str, Any] | None
+    needs: tuple[str, *tuple[Any, ...]] | None
 
 
 def setting(
@@ -34,13 +36,13 @@ def setting(
     help: str,
     *,
     defines_run: bool = True,
-    needs: tuple[str, Any] | None = None,
+    needs: tuple[str, *tuple[Any, ...]] | None = None,
     **limits: Any,
 ) -> Any:
     """Declare a flag.
 
     `defines_run`: it changes the result, so a resumed run must keep its value.
-    `needs`: (flag, value) without which it has no effect; the user is then told.
+    `needs`: (flag, values...) without one of which it has no effect; the user is then told.
     `limits`: pydantic's bounds, such as `ge=1`.
     """
     field = Field(default, description=help, **limits)
@@ -104,7 +106,7 @@ class Settings(BaseModel):
         for name, field in type(self).model_fields.items():
             needs = role_of(field).needs
             changed = getattr(self, name) != field.default
-            if changed and needs and getattr(self, needs[0], needs[1]) != needs[1]:
+            if changed and needs and getattr(self, needs[0], needs[1]) not in needs[1:]:
                 yield f"--{name} has no effect without --{needs[0]} {spell(needs[1])}."
 
     def run_definition(self) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from pydantic import model_validator
 
 from plait.config.base import Settings, setting
 from plait.config.data import DataSettings
+from plait.config.experts import ExpertSettings, MtpSettings, MtpTrainingSettings
 from plait.config.export import ExportSettings
 from plait.config.layout import LayoutSettings
 from plait.config.model import ModelSettings, TuningSettings
@@ -21,6 +22,9 @@ class Config(
     DurationSettings,
     TuningSettings,
     OptimizerSettings,
+    ExpertSettings,
+    MtpSettings,
+    MtpTrainingSettings,
     LayoutSettings,
     OutputSettings,
 ):
@@ -51,7 +55,7 @@ class Config(
         return super().run_definition() | {"lr": self.peak_lr}
 
 
-class EvalConfig(ModelSettings, DataSettings, BatchSettings, LayoutSettings):
+class EvalConfig(ModelSettings, DataSettings, BatchSettings, MtpSettings, LayoutSettings):
     """The settings of `plait eval`."""
 
 

@@ -27,6 +27,9 @@ class LayoutSettings(Settings):
     virtual_pipeline_model_parallel_size: int | None = _layout(
         None, "interleaved stages on each PP rank", ge=1
     )
+    expert_model_parallel_size: int = _layout(
+        1, "ranks that divide the experts (EP), taken from among the DP, CP and TP ranks", ge=1
+    )
     pipeline_schedule: Literal["1f1b", "zero_bubble"] = _layout(
         "1f1b", "zero_bubble fills the pipeline's idle time with weight gradients"
     )

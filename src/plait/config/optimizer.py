@@ -6,14 +6,17 @@ from pydantic import model_validator
 
 from plait.config.base import Settings, setting
 
-_ADAM = ("optimizer", "adam")
+_ADAM = ("optimizer", "adam", "muon", "dist_muon")  # Muon leaves the other weights to Adam
+_MUON = ("optimizer", "muon", "dist_muon")
 _WSD = ("lr_decay_style", "WSD")
 
 
 class OptimizerSettings(Settings):
     topic = "optimizer"
 
-    optimizer: Literal["adam", "sgd"] = setting("adam", "adam is AdamW")
+    optimizer: Literal["adam", "sgd", "muon", "dist_muon"] = setting(
+        "adam", "adam is AdamW; dist_muon is muon with the matrices shared out among the ranks"
+    )
     lr: float | None = setting(
         None, "the peak learning rate; unset, 1e-5 for full training and 1e-4 for LoRA", ge=0
     )
@@ -42,6 +45,9 @@ class OptimizerSettings(Settings):
     adam_beta2: float = setting(0.95, "Adam's second-moment decay", ge=0, lt=1, needs=_ADAM)
     adam_eps: float = setting(1e-8, "Adam's epsilon", gt=0, needs=_ADAM)
     sgd_momentum: float = setting(0.9, "SGD's momentum", ge=0, lt=1, needs=("optimizer", "sgd"))
+    muon_momentum: float = setting(0.9, "Muon's momentum", ge=0, lt=1, needs=_MUON)
+    muon_use_nesterov: bool = setting(False, "use Nesterov's momentum", needs=_MUON)
+    muon_extra_scale_factor: float = setting(1.0, "multiplies Muon's update", gt=0, needs=_MUON)
     initial_loss_scale: float = setting(65536.0, "where float16's loss scale starts", ge=1)
     loss_scale_window: int = setting(1000, "good steps after which that scale doubles", ge=1)
     max_skipped_steps: int = setting(

@@ -32,7 +32,9 @@ def plain_attention(
     q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None = None
 ) -> Tensor:
     owner = torch.arange(len(documents.lengths)).repeat_interleave(torch.tensor(documents.lengths))
-    visible = (owner[:, None] == owner).to(q.device) & _visible(len(q), len(q), window, q.device)
+    visible = (owner[:, None] == owner).to(q.device) & visible_keys(
+        len(q), len(q), window, q.device
+    )
     k, v = _one_per_query_head(k, v, q.shape[1])
     scores = torch.einsum("qhd,khd->hqk", q, k) * scale
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
@@ -48,6 +50,9 @@ def attention(
     dropout: float = 0.0,
 ) -> Tensor:
     """`window` counts the keys that a query sees, its own included."""
+    if (narrower := q.shape[-1] - v.shape[-1]) > 0:  # the fast kernels need equal widths
+        wide = attention(q, k, F.pad(v, (0, narrower)), documents, scale, window, dropout)
+        return wide[..., :-narrower]
     if not dropout and _has_flash_kernel(q):
         return varlen_attention(q, k, v, documents, scale, window)
     pieces = zip(*(tensor.split(list(documents.lengths)) for tensor in (q, k, v)), strict=True)
@@ -65,11 +70,15 @@ def document_attention(
     for block in q.split(_QUERY_BLOCK):
         start = 0 if window is None else max(0, end + 1 - window)
         end += len(block)
-        mask = _visible(len(block), end - start, window, q.device)
-        outputs.append(
-            _sdpa(block, k[start:end], v[start:end], scale=scale, dropout_p=dropout, attn_mask=mask)
-        )
+        mask = visible_keys(len(block), end - start, window, q.device)
+        outputs.append(masked_attention(block, k[start:end], v[start:end], mask, scale, dropout))
     return torch.cat(outputs)
+
+
+def masked_attention(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float, dropout: float = 0.0
+) -> Tensor:
+    return _sdpa(q, k, v, scale=scale, dropout_p=dropout, attn_mask=visible)
 
 
 def varlen_attention(
@@ -121,7 +130,7 @@ def _one_per_query_head(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tenso
     return k.repeat_interleave(repeats, dim=1), v.repeat_interleave(repeats, dim=1)
 
 
-def _visible(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
+def visible_keys(queries: int, keys: int, window: int | None, device: torch.device) -> Tensor:
     """[queries, keys], where the last query sits on the last key."""
     positions = torch.arange(keys, device=device)
     distance = positions[keys - queries :, None] - positions

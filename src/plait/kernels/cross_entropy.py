@@ -1,7 +1,7 @@
 """The output projection and cross-entropy in one pass, a few tokens' logits at a time."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +9,15 @@ from torch import Tensor
 
 from plait.kernels.matmul import product, weight_gradient
 
-# Joins (log-sum-exp, target logit) over the ranks that share the vocabulary.
-JoinVocabulary = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+# Joins the rows (log-sum-exp, target's logit, largest logit) over ranks that share a vocabulary.
+JoinVocabulary = Callable[[Tensor], Tensor]
+
+
+class CrossEntropy(NamedTuple):
+    weighted_sum: Tensor  # the only one with a gradient
+    losses: Tensor  # [tokens]
+    hits: Tensor  # [tokens] whether no token is likelier than the target
+
 
 # Logits held at once. Every chunk reads and writes the head's whole gradient, and a GPU needs
 # more tokens than a CPU to hide that.
@@ -19,9 +26,10 @@ _CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
 
 def plain_cross_entropy(
     hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor]:
-    losses = F.cross_entropy(F.linear(hidden, head).float(), targets, reduction="none")
-    return (losses * weights).sum(), losses.detach()
+) -> CrossEntropy:
+    logits = F.linear(hidden, head).float()
+    losses = F.cross_entropy(logits, targets, reduction="none")
+    return CrossEntropy((losses * weights).sum(), losses.detach(), logits.argmax(1) == targets)
 
 
 def cross_entropy(
@@ -31,16 +39,16 @@ def cross_entropy(
     weights: Tensor,
     join: JoinVocabulary | None = None,
     chunk_tokens: int | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The weighted sum of the tokens' losses, and each token's loss without a gradient.
+) -> CrossEntropy:
+    """`hidden` is [tokens, width] and `head` is [vocabulary, width].
 
-    `hidden` is [tokens, width] and `head` is [vocabulary, width]. With `join`, `head` is this
-    rank's rows and `targets` count from its first row. Ranks must then agree on `chunk_tokens`.
+    With `join`, `head` is this rank's rows and `targets` count from its first row. Ranks must then
+    agree on `chunk_tokens`.
     """
     chunk_tokens = chunk_tokens or default_chunk_tokens(len(head), hidden.device)
     if not torch.is_grad_enabled():
         hidden, head = hidden.detach(), head.detach()
-    return _CrossEntropy.apply(hidden, head, targets, weights, join, chunk_tokens)
+    return CrossEntropy(*_CrossEntropy.apply(hidden, head, targets, weights, join, chunk_tokens))
 
 
 def default_chunk_tokens(vocabulary: int, device: torch.device) -> int:
@@ -59,9 +67,10 @@ class _CrossEntropy(torch.autograd.Function):
         weights: Tensor,
         join: JoinVocabulary | None,
         chunk_tokens: int,
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         needs_hidden, needs_head = ctx.needs_input_grad[:2]
         losses = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
+        hits = torch.empty_like(losses, dtype=torch.bool)
         hidden_grad = torch.empty_like(hidden) if needs_hidden else None
         head_grad = None
         is_here = (targets >= 0) & (targets < len(head))
@@ -75,9 +84,9 @@ class _CrossEntropy(torch.autograd.Function):
             exps = logits.sub_(peak[:, None]).exp_()
             # In fp32, logits near 100 would leave five digits for the probabilities.
             log_sum = exps.sum(1).double().log_().add_(peak)
-            if join is not None:
-                log_sum, target_logit = join(log_sum, target_logit)
-            losses[rows] = log_sum - target_logit
+            summary = torch.stack([log_sum, target_logit, peak.double()])
+            log_sum, target_logit, largest = summary if join is None else join(summary)
+            losses[rows], hits[rows] = log_sum - target_logit, target_logit >= largest
             if not (needs_hidden or needs_head):
                 continue
 
@@ -94,11 +103,11 @@ class _CrossEntropy(torch.autograd.Function):
         if needs_head and head_grad is None:
             head_grad = torch.zeros_like(head, dtype=torch.float32)
         ctx.grads = hidden_grad, head_grad
-        ctx.mark_non_differentiable(losses)
-        return (losses * weights).sum(), losses
+        ctx.mark_non_differentiable(losses, hits)
+        return (losses * weights).sum(), losses, hits
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         grads = [grad if grad is None else grad.mul_(scale) for grad in ctx.grads]
         del ctx.grads
         return *grads, None, None, None, None

@@ -38,12 +38,16 @@ class _RmsNorm(torch.autograd.Function):
 
 
 def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    first, second, rest = _halves(x, cos.shape[-1])
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], dim=-1)
+
+
+def _halves(x: Tensor, half: int) -> tuple[Tensor, ...]:
+    return x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Turns channel i with channel i + half. `x` is [tokens, heads, 2 × half]."""
+    """Turns channel i with channel i + half. Channels past 2 × half stay as they are."""
     return _Rotate.apply(x, cos, sin)
 
 
@@ -61,7 +65,9 @@ class _Rotate(torch.autograd.Function):
 
 def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     output = torch.empty_like(x, memory_format=torch.contiguous_format)
-    (first, second), (new_first, new_second) = x.chunk(2, dim=-1), output.chunk(2, dim=-1)
+    first, second, rest = _halves(x, cos.shape[-1])
+    new_first, new_second, new_rest = _halves(output, cos.shape[-1])
+    new_rest.copy_(rest)
     torch.mul(first, cos, out=new_first).addcmul_(second, sin, value=-direction)
     torch.mul(second, cos, out=new_second).addcmul_(first, sin, value=direction)
     return output

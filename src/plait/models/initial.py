@@ -25,10 +25,10 @@ class RandomWeights:
         spec, rows = self.parameters[name], box[0]
         if not (spec.init.std or spec.init.bound):
             return torch.full(shape_of(box), float(spec.init.constant))
-        blocks = []
-        for start in range(rows.start - rows.start % _BLOCK_ROWS, rows.stop, _BLOCK_ROWS):
+        blocks, height = [], _BLOCK_ROWS if len(spec.shape) < 3 else 1  # or one expert
+        for start in range(rows.start - rows.start % height, rows.stop, height):
             generator = torch.Generator().manual_seed(derive_seed(self.seed, name, start))
-            block = torch.empty(min(_BLOCK_ROWS, spec.shape[0] - start), *spec.shape[1:])
+            block = torch.empty(min(height, spec.shape[0] - start), *spec.shape[1:])
             if spec.init.std:
                 block.normal_(0, spec.init.std, generator=generator)
             else:

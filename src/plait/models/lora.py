@@ -1,20 +1,19 @@
-"""LoRA: which modules are adapted, and the adapter itself."""
+"""LoRA: the adapter itself, and its tensors' names in PEFT."""
 
 import math
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
-from plait.errors import UserError, did_you_mean
+from plait.kernels.grouped import Groups, grouped_linear
 from plait.kernels.matmul import linear
 from plait.models.layers.context import Stream
 from plait.models.layers.dropout import Dropout
-from plait.models.layers.linear import Linear
+from plait.models.layers.linear import CopiedLinear, Linear
 from plait.models.names import Link
-from plait.parallel.sharding import Init, ParameterSpec, Split, declare
+from plait.parallel.sharding import Init, declare
 
 
 @dataclass(frozen=True)
@@ -30,13 +29,24 @@ class LoraPlan:
     def scale(self) -> float:
         return self.alpha / (math.sqrt(self.rank) if self.rslora else self.rank)
 
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(target.name for target in self.targets)
 
-def factor_links(target: Link) -> tuple[Link, Link]:
-    """A and B of a target, under PEFT's names."""
-    return (
-        Link(f"{target.name}.lora_A.weight", (f"{target.parts[0]}.lora.a",)),
-        Link(f"{target.name}.lora_B.weight", tuple(f"{part}.lora.b" for part in target.parts)),
-    )
+    def factors(self, target: Link) -> tuple[Link, Link]:
+        """A and B of a target, as PEFT stores them."""
+        a = (f"{target.modules[0]}.lora.a",)
+        b = tuple(f"{module}.lora.b" for module in target.modules)
+        if not target.is_experts:
+            return Link(f"{target.name}.lora_A.weight", a), Link(f"{target.name}.lora_B.weight", b)
+        # PEFT wraps the experts' module once for each of its tensors, the last one outermost.
+        owner, _, tensor = target.name.rpartition(".")
+        if tensor == "gate_up_proj" and f"{owner}.down_proj" in self._names:
+            owner += ".base_layer"
+        return (
+            Link(f"{owner}.lora_A.weight", a, "experts in rows"),
+            Link(f"{owner}.lora_B.weight", b, "experts in columns"),
+        )
 
 
 class Lora(nn.Module):
@@ -52,66 +62,31 @@ class Lora(nn.Module):
         super().__init__()
         self.scale, self.dropout = plan.scale, dropout
         self._holder_of_a = (first or self,)  # in a tuple, so that it is not a child module
-        outputs, inputs = base.axes
+        *experts, outputs, inputs = base.spec.axes
         if first is None:
-            fan_in = inputs.length if isinstance(inputs, Split) else inputs
-            declare(self, "a", ParameterSpec((plan.rank, inputs), Init(bound=fan_in**-0.5), True))
-        declare(self, "b", ParameterSpec((outputs, plan.rank), Init(), True))
+            init = Init(bound=base.spec.shape[-1] ** -0.5)
+            declare(self, "a", replace(base.spec, axes=(*experts, plan.rank, inputs), init=init))
+        declare(self, "b", replace(base.spec, axes=(*experts, outputs, plan.rank), init=Init()))
 
-    def forward(self, x: Tensor, output: Tensor, stream: Stream) -> Tensor:
-        narrow = linear(self.dropout(x, stream), self._holder_of_a[0].a)
-        return torch.addmm(output, narrow, self.b.t(), alpha=self.scale)
+    def forward(
+        self, x: Tensor, output: Tensor, stream: Stream, groups: Groups | None = None
+    ) -> Tensor:
+        x, a = self.dropout(x, stream), self._holder_of_a[0].a
+        if groups is None:
+            return torch.addmm(output, linear(x, a), self.b.t(), alpha=self.scale)
+        return output + grouped_linear(grouped_linear(x, a, groups) * self.scale, self.b, groups)
 
 
 def add_adapters(model: nn.Module, plan: LoraPlan, tp_rank: int) -> None:
     """Freeze a stage, but for the adapters and the saved modules."""
     modules = dict(model.named_modules())
     model.requires_grad_(False)
-    for part in (part for link in plan.saved for part in link.parts if part in modules):
-        modules[part].requires_grad_(True)
+    for name in (name for link in plan.saved for name in link.modules if name in modules):
+        modules[name].requires_grad_(True)
     for target in plan.targets:
         first = None
-        for part in filter(modules.__contains__, target.parts):
-            base = modules[part]
-            base.lora = Lora(base, plan, Dropout(plan.dropout, target.name, tp_rank), first)
+        for base in (modules[name] for name in target.modules if name in modules):
+            # TP ranks that compute the same output must draw the same mask.
+            place = (target.name, 0 if isinstance(base, CopiedLinear) else tp_rank)
+            base.lora = Lora(base, plan, Dropout(plan.dropout, *place), first)
             first = first or base.lora
-
-
-def match_targets(linears: Sequence[Link], names: Sequence[str], regex: str | None) -> list[Link]:
-    """Choose as PEFT does, but refuse a name that matches nothing."""
-    if regex is not None:
-        if matched := [link for link in linears if re.fullmatch(regex, link.name)]:
-            return matched
-        raise UserError(
-            f"--target_regex {regex} matches no linear layer's whole name, such as "
-            f"{linears[0].name}."
-        )
-
-    def matches(link: Link, name: str) -> bool:
-        return name == "all-linear" or f".{link.name}".endswith(f".{name}")
-
-    for name in names:
-        if not any(matches(link, name) for link in linears):
-            raise UserError(
-                f"--target_modules {name} matches no linear layer.{_known(name, linears)} "
-                "To train the embedding, the head or a norm, use --modules_to_save."
-            )
-    return [link for link in linears if any(matches(link, name) for name in names)]
-
-
-def match_saved(modules: Sequence[Link], names: Sequence[str]) -> list[Link]:
-    """As in PEFT, a name selects each module whose name ends with it, with all its children."""
-
-    def matches(link: Link, name: str) -> bool:
-        return f"{name}." in f"{link.name}."
-
-    for name in names:
-        if not any(matches(link, name) for link in modules):
-            raise UserError(f"--modules_to_save {name} matches no module.{_known(name, modules)}")
-    saved = {link.parts for link in modules if any(matches(link, name) for name in names)}
-    return [link for link in modules if link.parts in saved]  # a tied matrix under both its names
-
-
-def _known(name: str, links: Sequence[Link]) -> str:
-    known = sorted({link.name.rpartition(".")[2] for link in links})
-    return f"{did_you_mean(name, known)} This model has {', '.join(known)}."

@@ -3,28 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol
 
-from torch import nn
-
-from plait.models.layers.context import BuildContext
+from plait.models.layers.moe import MoeSpec
 from plait.models.layers.norm import NormSpec
 from plait.models.layers.rotary import RotarySpec
+from plait.models.layers.router import RouterSpec
+from plait.models.layers.sublayer import SublayerSpec
 from plait.parallel.layout import Layout
-
-
-class SublayerSpec(Protocol):
-    """A kind of mixer or MLP. Its module maps (entered input, stream) to a residual update."""
-
-    def build(self, context: BuildContext, layer: int) -> nn.Module: ...
-
-    def flops(self, hidden_size: int, length: int) -> float:
-        """Of one document's forward pass."""
-
-    def objection_to_tp(self, tp: int) -> str | None: ...
-
-    def shrunk(self) -> "SublayerSpec":
-        """A tiny layer that allows the same layouts."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +36,42 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    mtp_depth: int = 0
+    mtp_is_shared: bool = False  # one head serves every depth
 
     @cached_property
     def _layer_counts(self) -> Counter[LayerSpec]:
         return Counter(self.layers)
 
+    @cached_property
+    def expert_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if isinstance(layer.mlp, MoeSpec)]
+
+    @cached_property
+    def router(self) -> RouterSpec | None:
+        """All of a model's routers are alike."""
+        mlps = (layer.mlp for layer in self.layers)
+        return next((mlp.router for mlp in mlps if isinstance(mlp, MoeSpec)), None)
+
+    @property
+    def mtp_heads(self) -> int:
+        return min(self.mtp_depth, 1) if self.mtp_is_shared else self.mtp_depth
+
+    @property
+    def embeds_at_both_ends(self) -> bool:
+        """Whether a pipeline's last stage needs its own copy of the embedding."""
+        return self.tied or self.mtp_depth > 0
+
+    def layer(self, index: int) -> LayerSpec:
+        """MTP heads are numbered on from the last layer, and are of its kind."""
+        return self.layers[min(index, len(self.layers) - 1)]
+
     def head_flops(self, length: int) -> float:
-        return 2 * length * self.hidden_size * self.vocab_size
+        """Of all that follows the last layer."""
+        size = self.hidden_size
+        head = 2 * length * size * self.vocab_size
+        mtp = 4 * length * size**2 + self.layers[-1].flops(size, length) + head
+        return head + self.mtp_depth * mtp
 
     def flops(self, length: int) -> float:
         """Of one document's forward pass, were every token supervised."""
@@ -73,6 +87,10 @@ class ModelSpec:
                     return reason
         if layout.tp > self.vocab_size:
             return f"TP{layout.tp} is more than the vocabulary's {self.vocab_size} tokens."
+        if layout.ep > 1 and self.router is None:
+            return f"EP{layout.ep} needs a model with experts."
+        if self.router is not None and self.router.experts % layout.ep:
+            return f"EP{layout.ep} cannot divide the model's {self.router.experts} experts."
         if layout.stages > len(self.layers):
             return f"The model's {len(self.layers)} layers cannot fill {layout.stages} stages."
         return None

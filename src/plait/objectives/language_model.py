@@ -1,4 +1,4 @@
-"""Next-token prediction."""
+"""Next-token prediction, and multi-token prediction beside it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,16 +16,34 @@ class LanguageModelObjective:
     """The mean weighted loss over the supervised tokens. `loss` has an entry for each data set."""
 
     sources: int = 1
+    mtp_depth: int = 0
+    mtp_weight: float = 0.0  # of the mean of the depths' losses
 
-    def count(self, examples: Sequence[Example]) -> float:
-        return float(sum(np.count_nonzero(example.weights) for example in examples))
+    def counts(self, examples: Sequence[Example]) -> list[float]:
+        return [
+            float(sum(np.count_nonzero(example.weights[depth:]) for example in examples))
+            for depth in range(self.mtp_depth + 1)
+        ]
 
     def empty_stats(self, device: torch.device) -> Stats:
-        return {"loss": Stat(*torch.zeros(2, self.sources, dtype=torch.float64, device=device))}
+        depths = range(1, self.mtp_depth + 1)
+        names = [f"mtp_{depth}_{what}" for depth in depths for what in ("loss", "acceptance_rate")]
+        return {"loss": Stat.zeros(device, self.sources)} | {n: Stat.zeros(device) for n in names}
 
-    def __call__(self, output: Output, batch: Microbatch, scale: float) -> tuple[Tensor, Stats]:
-        loss, losses = output.cross_entropy(batch.supervised, batch.targets, batch.weights * scale)
-        stat = self.empty_stats(losses.device)["loss"]
-        stat.total.index_add_(0, batch.sources, (losses * batch.weights).double())
-        stat.weight.index_add_(0, batch.sources, torch.ones_like(losses, dtype=torch.float64))
-        return loss, {"loss": stat}
+    def __call__(
+        self, output: Output, batch: Microbatch, scales: Sequence[float]
+    ) -> tuple[Tensor, Stats]:
+        main = output.cross_entropy(batch.supervised, batch.targets, batch.weights * scales[0])
+        loss, stats = main.weighted_sum, {"loss": Stat.zeros(batch.weights.device, self.sources)}
+        ones = torch.ones_like(main.losses, dtype=torch.float64)
+        stats["loss"].total.index_add_(0, batch.sources, ones * main.losses * batch.weights)
+        stats["loss"].weight.index_add_(0, batch.sources, ones)
+
+        for depth, (ahead, shifted) in enumerate(zip(output.ahead, batch.ahead, strict=True), 1):
+            weights = shifted.weights * (scales[depth] * self.mtp_weight / self.mtp_depth)
+            result = ahead.cross_entropy(shifted.supervised, shifted.targets, weights)
+            loss = loss + result.weighted_sum
+            count = torch.ones_like(result.losses).sum()
+            stats[f"mtp_{depth}_loss"] = Stat((result.losses * shifted.weights).sum(), count)
+            stats[f"mtp_{depth}_acceptance_rate"] = Stat(100.0 * result.hits.sum(), count)
+        return loss, stats

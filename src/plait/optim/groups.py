@@ -16,6 +16,10 @@ class Rule:
     weight_decay: float
 
 
+def suits_muon(shard: Shard) -> bool:
+    return len(shard.spec.shape) > 1 and shard.name not in (*_TOKEN_MATRICES, "positions.weight")
+
+
 def rule_for(shard: Shard, config: Config) -> Rule:
     decays = len(shard.spec.shape) > 1 or (
         config.apply_wd_to_qk_layernorm and shard.name.endswith(_QK_NORMS)

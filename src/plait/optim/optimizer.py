@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from plait.config import Config
-from plait.optim.groups import Rule, rule_for
+from plait.optim.groups import Rule, rule_for, suits_muon
+from plait.optim.muon import Muon
 from plait.optim.schedule import Schedule
+from plait.parallel.mesh import Mesh
 from plait.parallel.store import Shard
 
 
@@ -42,10 +44,19 @@ class Update:
 
 class Optimizer:
     def __init__(
-        self, shards: Sequence[Shard], config: Config, schedule: Schedule, *, scales_loss: bool
+        self,
+        shards: Sequence[Shard],
+        mesh: Mesh,
+        config: Config,
+        schedule: Schedule,
+        *,
+        scales_loss: bool,
     ) -> None:
         self._config, self._schedule, self.scales_loss = config, schedule, scales_loss
-        self._shards = [shard for shard in shards if shard.value.numel()]
+        matrices = [shard for shard in shards if "muon" in config.optimizer and suits_muon(shard)]
+        self._muon = Muon(matrices, mesh, config)
+        self._trained = [shard for shard in shards if shard.value.numel()]
+        self._shards = [shard for shard in self._trained if shard not in self._muon.momentum]
         self.counters = Counters(loss_scale=config.initial_loss_scale if scales_loss else 1.0)
 
         by_rule: dict[Rule, list[Tensor]] = defaultdict(list)
@@ -71,7 +82,7 @@ class Optimizer:
             (kind, shard, tensor)
             for shard, moments in self._moments.items()
             for kind, tensor in moments.items()
-        ]
+        ] + [("muon_momentum", s, t) for s, t in self._muon.momentum.items() if t.numel()]
 
     def restore(self, counters: Counters) -> None:
         self.counters = counters
@@ -92,12 +103,12 @@ class Optimizer:
         factor = 1 / counters.loss_scale
         if config.clip_grad:
             factor *= min(1.0, config.clip_grad / (update.grad_norm + 1e-6))
+        if factor != 1 and self._trained:
+            torch._foreach_mul_([shard.grad for shard in self._trained], factor)
+        self._muon.step(update.learning_rates["learning_rate"])
         if self._inner is not None:
-            grads = [shard.grad for shard in self._shards]
-            if factor != 1:
-                torch._foreach_mul_(grads, factor)
-            for shard, grad in zip(self._shards, grads, strict=True):
-                shard.value.grad = grad
+            for shard in self._shards:
+                shard.value.grad = shard.grad
             for group in self._inner.param_groups:
                 group["lr"] = self._rate(group["rule"].peak_lr, group["rule"].min_lr)
             self._inner.step()

@@ -1,6 +1,7 @@
 """Lays examples end to end, and takes this rank's share of the tokens."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,15 +12,22 @@ from plait.batch import Example, Microbatch
 from plait.parallel.mesh import Mesh
 
 
-def collate(examples: Sequence[Example], mesh: Mesh, dropout_seed: int = 0) -> Microbatch:
+def collate(
+    examples: Sequence[Example], mesh: Mesh, mtp_depth: int = 0, dropout_seed: int = 0
+) -> Microbatch:
     # One-token documents of weight 0 fill the stream until ranks can share it equally. They also
     # stand in for an empty micro-batch, which must still join every collective.
-    multiple = mesh.layout.token_shards
+    multiple = mesh.tp.size * mesh.cp.size
     spare = -sum(map(len, examples)) % multiple if examples else multiple
-    filler = Example(np.zeros(1, np.int64), np.zeros(1, np.int64), np.zeros(1, np.float32))
-    examples = [*examples, *[filler] * spare]
-    lengths = tuple(map(len, examples))
-    mine = slice(mesh.cp.rank, None, mesh.cp.size)
+    lengths = np.array([*map(len, examples), *[1] * spare])
+    documents = np.repeat(np.arange(len(lengths)), lengths)
+    positions = np.arange(len(documents)) - (lengths.cumsum() - lengths)[documents]
+    sources = np.array([example.source for example in examples] + [0] * spare)[documents]
+    mine = np.arange(mesh.cp.rank, len(documents), mesh.cp.size)
+
+    def joined(arrays: Sequence[NDArray]) -> NDArray:
+        filler = np.zeros((spare, *(arrays[0].shape[1:] if arrays else ())), np.uint8)
+        return np.concatenate([*arrays, filler])
 
     def on_device(values: NDArray, dtype: torch.dtype = torch.int64) -> Tensor:
         tensor = torch.tensor(values, dtype=dtype)
@@ -27,21 +35,32 @@ def collate(examples: Sequence[Example], mesh: Mesh, dropout_seed: int = 0) -> M
             tensor = tensor.pin_memory().to(mesh.device, non_blocking=True)
         return tensor
 
-    def joined(arrays: Sequence[NDArray]) -> NDArray:
-        return np.concatenate(arrays)[mine]
-
-    documents = np.repeat(np.arange(len(examples)), lengths)[mine]
+    tokens = joined([example.tokens for example in examples])
+    targets = joined([example.targets for example in examples])
     weights = joined([example.weights for example in examples])
-    supervised = np.flatnonzero(weights)
-    sources = np.array([example.source for example in examples])
-    return Microbatch(
-        lengths=lengths,
-        tokens=on_device(joined([example.tokens for example in examples])),
-        positions=on_device(joined([np.arange(length) for length in lengths])),
-        documents=on_device(documents),
-        supervised=on_device(supervised),
-        targets=on_device(joined([example.targets for example in examples])[supervised]),
-        weights=on_device(weights[supervised], torch.float32),
-        sources=on_device(sources[documents[supervised]]),
-        dropout_seed=dropout_seed,
+
+    def shifted(depth: int) -> Microbatch:
+        is_inside = positions[mine] + depth < lengths[documents[mine]]
+        taken = (
+            mine + depth * is_inside
+        )  # the vacated tail keeps its tokens, and counts for nothing
+        supervised = np.flatnonzero(weights[taken] * is_inside)
+        return Microbatch(
+            lengths=tuple(lengths.tolist()),
+            tokens=on_device(tokens[taken]),
+            positions=on_device(positions[taken]),
+            documents=on_device(documents[mine]),
+            supervised=on_device(supervised),
+            targets=on_device(targets[taken[supervised]]),
+            weights=on_device(weights[taken[supervised]], torch.float32),
+            sources=on_device(sources[mine[supervised]]),
+            is_real=on_device(is_inside & (documents[mine] < len(examples)), torch.bool),
+            dropout_seed=dropout_seed + depth,
+        )
+
+    routes = [example.routes for example in examples if example.routes is not None]
+    return replace(
+        shifted(0),
+        routes=on_device(joined(routes)[mine]) if routes else None,
+        ahead=tuple(shifted(depth) for depth in range(1, mtp_depth + 1)),
     )

@@ -29,8 +29,7 @@ class Group:
 
     def sum_(self, tensor: Tensor) -> Tensor:
         """Sum over the ranks in place."""
-        if not tensor.is_contiguous():
-            raise ValueError("an in-place collective needs a contiguous tensor")
+        _require_contiguous(tensor)
         if self.size > 1:
             dist.all_reduce(tensor, group=self.handle)
         return tensor
@@ -61,6 +60,23 @@ class Group:
         output = torch.empty_like(tensor, memory_format=torch.contiguous_format)
         dist.all_to_all_single(output, tensor.contiguous(), group=self.handle)
         return output
+
+    def exchange_uneven(self, tensor: Tensor, sent: list[int], received: list[int]) -> Tensor:
+        """Like `exchange`, with so many rows to and from each rank."""
+        output = tensor.new_empty(sum(received), *tensor.shape[1:])
+        dist.all_to_all_single(output, tensor.contiguous(), received, sent, group=self.handle)
+        return output
+
+    def broadcast_(self, tensor: Tensor, source: int) -> Tensor:
+        _require_contiguous(tensor)
+        if self.size > 1:
+            dist.broadcast(tensor, group=self.handle, group_src=source)
+        return tensor
+
+
+def _require_contiguous(tensor: Tensor) -> None:
+    if not tensor.is_contiguous():
+        raise ValueError("an in-place collective needs a contiguous tensor")
 
 
 Operation = Callable[[Tensor], Tensor]

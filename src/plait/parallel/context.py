@@ -40,5 +40,19 @@ def over_all_tokens(attend: Attend, q: Tensor, k: Tensor, v: Tensor, group: Grou
     return _exchange(output, group).transpose(0, 1).flatten(1, 2)[:, :heads]
 
 
+def real_heads(heads: int, group: Group) -> int:
+    """How many of the heads that `attend` gets on this rank are not zero heads."""
+    share = -(-heads // group.size)
+    return max(0, min(share, heads - group.rank * share))
+
+
+def all_tokens(x: Tensor, group: Group) -> Tensor:
+    """Every token on every rank, in order. Each rank then contributes part of the gradient."""
+    if group.size == 1:
+        return x
+    by_rank = with_backward(x, group.gather, group.sum_scatter).unflatten(0, (group.size, -1))
+    return by_rank.transpose(0, 1).flatten(0, 1)
+
+
 def _exchange(x: Tensor, group: Group) -> Tensor:
     return with_backward(x, group.exchange, group.exchange)

@@ -1,15 +1,17 @@
 """Megatron's four sharding strategies, as settings of FSDP2."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from plait.config.layout import ShardingStrategy
+from plait.parallel.mesh import Mesh
+from plait.parallel.sharding import parameter_specs
 
 
 class DataParallel:
@@ -17,33 +19,42 @@ class DataParallel:
 
     def __init__(
         self,
-        stage: nn.Module,
-        blocks: Iterable[nn.Module],
-        mesh: DeviceMesh,
+        stage: Any,
+        sharded: Collection[str],
+        mesh: Mesh,
         dtype: torch.dtype,
         strategy: ShardingStrategy,
     ) -> None:
+        """FSDP takes the parameters named in `sharded`, gathering each of `stage.layers` alone."""
         self._shards_weights = strategy == "optim_grads_params"
         self._shards_gradients = self._shards_weights or strategy == "optim_grads"
-        # A frozen weight has no gradient or optimizer state, so only full sharding gains from it.
-        frozen = {parameter for parameter in stage.parameters() if not parameter.requires_grad}
+        ignored = {p for name, p in stage.named_parameters() if name not in sharded}
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        # Experts have their own holders. Each is <unit>.<matrix>.weight, or an adapter beside it.
+        specs = parameter_specs(stage).items()
+        expert_units = dict.fromkeys(
+            name.rsplit(".", 2)[0] for name, s in specs if s.is_expert and name.endswith(".weight")
+        )
+        units = [(stage.get_submodule(name), mesh.experts) for name in expert_units]
+        units += [(module, mesh.dense) for module in (*stage.layers.values(), stage)]
 
         self._units: list[FSDPModule] = []
-        for module in (*blocks, stage):
+        for module, holders in units:
+            if holders.device_mesh is None and module is not stage:
+                continue
             fully_shard(
                 module,
-                mesh=mesh,
+                mesh=holders.device_mesh or mesh.experts.device_mesh,  # FSDP always needs a root
                 mp_policy=policy,
                 reshard_after_forward=self._shards_weights and module is not stage,
-                ignored_params=None if self._shards_weights else frozen,
+                shard_placement_fn=partial(_axis_to_cut, holders.shards.size),
+                ignored_params=ignored,
             )
             if dtype != torch.float32:
                 module.register_forward_pre_hook(_keep_gradients_in_fp32)
-            unit: Any = module
-            unit.set_gradient_divide_factor(1.0)
-            unit.set_force_sum_reduction_for_comms(True)
-            self._units.append(unit)
+            module.set_gradient_divide_factor(1.0)
+            module.set_force_sum_reduction_for_comms(True)
+            self._units.append(module)
         self._root = self._units[-1]
 
     def before_backward(self, *, is_last: bool, postponing: bool) -> None:
@@ -66,6 +77,12 @@ class DataParallel:
     def release(self) -> None:
         for unit in self._units:
             unit.reshard()
+
+
+def _axis_to_cut(shards: int, parameter: nn.Parameter) -> Shard:
+    """A few experts would have to be padded to many, so their rows are cut instead."""
+    by_rows = parameter.ndim == 3 and len(parameter) % shards and not parameter.shape[1] % shards
+    return Shard(1 if by_rows else 0)
 
 
 def _keep_gradients_in_fp32(module: nn.Module, _: Any) -> None:

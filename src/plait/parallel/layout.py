@@ -15,6 +15,7 @@ class Layout:
     cp: int = 1
     pp: int = 1
     vpp: int = 1
+    ep: int = 1
     sequence_parallel: bool = False
     zero_bubble: bool = False
     instances: int = 1  # copies of the sharded state
@@ -27,6 +28,7 @@ class Layout:
             cp=settings.context_parallel_size,
             pp=settings.pipeline_model_parallel_size,
             vpp=settings.virtual_stages,
+            ep=settings.expert_model_parallel_size,
             sequence_parallel=settings.sequence_parallel,
             zero_bubble=settings.pipeline_schedule == "zero_bubble",
             instances=settings.num_distributed_optimizer_instances,
@@ -42,6 +44,12 @@ class Layout:
         return self.ranks // self.model_ranks
 
     @property
+    def fewest_ranks(self) -> int:
+        """On which these sizes can run."""
+        holders = math.lcm(self.cp, self.instances)
+        return self.pp * math.lcm(self.tp * holders, self.ep)
+
+    @property
     def stages(self) -> int:
         return self.pp * self.vpp
 
@@ -55,6 +63,7 @@ class Layout:
             return "one process"
         sizes = {"DP": self.dp, "TP": self.tp, "CP": self.cp, "PP": self.pp, "VPP": self.vpp}
         text = " × ".join(f"{name}{size}" for name, size in sizes.items() if size > 1)
+        text += f", EP{self.ep}" if self.ep > 1 else ""
         return f"{text} with sequence parallelism" if self.token_shards > self.cp else text
 
 
@@ -82,6 +91,10 @@ def _rank_objection(layout: Layout) -> str | None:
             f"TP{layout.tp} × CP{layout.cp} × PP{layout.pp} needs a multiple of "
             f"{layout.model_ranks} ranks, and this run has {layout.ranks}."
         )
+    if (layout.ranks // layout.pp) % layout.ep:
+        return (
+            f"EP{layout.ep} must divide the {layout.ranks // layout.pp} ranks of a pipeline stage."
+        )
     if (layout.dp * layout.cp) % layout.instances:
         return (
             f"--num_distributed_optimizer_instances {layout.instances} must divide the "
@@ -96,10 +109,12 @@ def _neighbours(layout: Layout) -> Iterator[Layout]:
         for pp in _divisors(layout.ranks // tp):
             for cp in _divisors(layout.ranks // tp // pp):
                 instances = math.gcd(layout.instances, layout.ranks // tp // pp)
+                sizes = replace(layout, tp=tp, pp=pp, cp=cp, instances=instances)
                 for vpp in range(1, (layout.vpp if pp > 1 else 1) + 1):
-                    yield replace(layout, tp=tp, pp=pp, cp=cp, vpp=vpp, instances=instances)
+                    for ep in _divisors(layout.ranks // pp) if layout.ep > 1 else [1]:
+                        yield replace(sizes, vpp=vpp, ep=ep)
     for tp in range(1, 2 * layout.tp + 1):
-        needed = tp * layout.cp * layout.pp
+        needed = replace(layout, tp=tp).fewest_ranks
         yield replace(layout, tp=tp, ranks=needed * max(1, round(layout.ranks / needed)))
 
 
@@ -113,6 +128,7 @@ _FLAGS = {
     "cp": "context_parallel_size",
     "pp": "pipeline_model_parallel_size",
     "vpp": "virtual_pipeline_model_parallel_size",
+    "ep": "expert_model_parallel_size",
     "instances": "num_distributed_optimizer_instances",
 }
 

@@ -1,5 +1,6 @@
 """This rank's process groups on a layout."""
 
+import math
 from dataclasses import dataclass, field
 from datetime import timedelta
 
@@ -10,7 +11,17 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from plait.parallel.collectives import Group
 from plait.parallel.layout import Layout
+from plait.parallel.sharding import ParameterSpec
 from plait.parallel.world import World
+
+
+@dataclass(frozen=True)
+class Holders:
+    """The ranks that hold the same weights: `replicas` copies, each cut among `shards` ranks."""
+
+    shards: Group = field(default_factory=Group)
+    replicas: Group = field(default_factory=Group)
+    device_mesh: DeviceMesh | None = None  # None when this rank is the only one
 
 
 @dataclass(frozen=True)
@@ -23,64 +34,87 @@ class Mesh:
     tp: Group = field(default_factory=Group)
     cp: Group = field(default_factory=Group)
     pp: Group = field(default_factory=Group)
+    ep: Group = field(default_factory=Group)
+    stage: Group = field(default_factory=Group)  # all the ranks with this one's layers
     pipeline_ends: Group = field(default_factory=Group)  # the first and last PP rank
-    # DP × CP ranks hold the same weights: `replicas` copies, each cut among `shards` ranks.
-    shards: Group = field(default_factory=Group)
-    replicas: Group = field(default_factory=Group)
-    weight_mesh: DeviceMesh | None = None
+    dense: Holders = field(default_factory=Holders)  # DP × CP ranks
+    experts: Holders = field(default_factory=Holders)  # DP × CP × TP / EP ranks
     dp_rank: int = 0
 
+    def holders(self, spec: ParameterSpec) -> Holders:
+        return self.experts if spec.is_expert else self.dense
 
-def build_mesh(world: World, layout: Layout, *, sharded: bool, timeout: timedelta) -> Mesh:
-    """TP ranks are adjacent, then CP, DP and PP, so that the busiest groups stay on one node."""
+
+def build_mesh(
+    world: World, layout: Layout, *, sharded: bool, has_experts: bool, timeout: timedelta
+) -> Mesh:
+    """TP ranks are adjacent, then CP, DP and PP, so that the busiest groups stay on one node.
+
+    EP is no further axis: it regroups the ranks of a stage, adjacent ones first.
+    """
     if world.size == 1:
         return Mesh(layout, world.device)
-
-    def group(rows: Tensor, *, even_alone: bool = False) -> Group:
-        if rows.shape[1] == 1 and not even_alone:
-            return Group()
-        handle, _ = dist.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout)
-        if handle is None:
-            return Group()
-        members = Group(dist.get_world_size(handle), dist.get_rank(handle), handle)
-        # NCCL connects on first use, which would otherwise fall into the first step.
-        members.sum_(torch.zeros(1, device=world.device))
-        return members
-
+    groups = _Groups(world, timeout)
     grid = torch.arange(world.size).view(layout.pp, layout.dp, layout.cp, layout.tp)
-    holders = layout.dp * layout.cp
-    weight_grid = grid.view(layout.pp, layout.instances if sharded else holders, -1, layout.tp)
-    replicas = group(_along(weight_grid, 1))
-    shards = group(_along(weight_grid, 2), even_alone=holders > 1)
-    pp_rank, dp_rank, _, tp_rank = (grid == world.rank).nonzero()[0].tolist()
+
+    def holders(parts: int) -> Holders:
+        count = world.size // layout.pp // parts
+        replicas = math.gcd(layout.instances, count) if sharded else count
+        return groups.holders(grid.view(layout.pp, replicas, -1, parts))
+
     return Mesh(
         layout,
         world.device,
-        everyone=group(grid.view(1, -1)),
-        tp=group(_along(grid, 3)),
-        cp=group(_along(grid, 2)),
-        pp=group(_along(grid, 0)),
-        pipeline_ends=group(_along(grid, 0)[:, [0, -1]]) if layout.pp > 1 else Group(),
-        shards=shards,
-        replicas=replicas,
-        weight_mesh=_weight_mesh(world, weight_grid[pp_rank, :, :, tp_rank], replicas, shards),
-        dp_rank=dp_rank,
+        everyone=groups.own(grid.view(1, -1)),
+        tp=groups.own(_along(grid, 3)),
+        cp=groups.own(_along(grid, 2)),
+        pp=groups.own(_along(grid, 0)),
+        ep=groups.own(grid.view(-1, layout.ep)),
+        stage=groups.own(grid.view(layout.pp, -1)),
+        pipeline_ends=groups.own(_along(grid, 0)[:, [0, -1]]) if layout.pp > 1 else Group(),
+        dense=holders(layout.tp),
+        experts=holders(layout.ep) if has_experts else Holders(),
+        dp_rank=int((grid == world.rank).nonzero()[0, 1]),
     )
+
+
+@dataclass(frozen=True)
+class _Groups:
+    world: World
+    timeout: timedelta
+
+    def own(self, rows: Tensor, *, even_alone: bool = False) -> Group:
+        """Make a group of each row of ranks, and return the one that this rank is in."""
+        if rows.shape[1] == 1 and not even_alone:
+            return Group()
+        handle, _ = dist.new_subgroups_by_enumeration(rows.tolist(), timeout=self.timeout)
+        if handle is None:
+            return Group()
+        group = Group(dist.get_world_size(handle), dist.get_rank(handle), handle)
+        # NCCL connects on first use, which would otherwise fall into the first step.
+        group.sum_(torch.zeros(1, device=self.world.device))
+        return group
+
+    def holders(self, grid: Tensor) -> Holders:
+        """`grid` is [stages, replicas, shards, parts of the weights]."""
+        replicas = self.own(_along(grid, 1))
+        shards = self.own(_along(grid, 2), even_alone=replicas.size > 1)
+        if shards.handle is None:
+            return Holders()
+        device = self.world.device.type
+        if replicas.handle is None:
+            mesh = DeviceMesh.from_group(shards.handle, device, mesh_dim_names=("shard",))
+        else:
+            stage, _, _, part = (grid == self.world.rank).nonzero()[0].tolist()
+            mesh = DeviceMesh.from_group(
+                [replicas.handle, shards.handle],
+                device,
+                mesh=grid[stage, :, :, part].contiguous(),
+                mesh_dim_names=("replicate", "shard"),
+            )
+        return Holders(shards, replicas, mesh)
 
 
 def _along(grid: Tensor, axis: int) -> Tensor:
     """One row for each line of ranks along an axis."""
     return grid.movedim(axis, -1).reshape(-1, grid.shape[axis])
-
-
-def _weight_mesh(world: World, ranks: Tensor, replicas: Group, shards: Group) -> DeviceMesh | None:
-    if shards.handle is None:
-        return None
-    if replicas.handle is None:
-        return DeviceMesh.from_group(shards.handle, world.device.type, mesh_dim_names=("shard",))
-    return DeviceMesh.from_group(
-        [replicas.handle, shards.handle],
-        world.device.type,
-        mesh=ranks.contiguous(),
-        mesh_dim_names=("replicate", "shard"),
-    )

@@ -54,7 +54,7 @@ def within(box: Box, outer: Box) -> Box:
 
 @dataclass(frozen=True)
 class Split:
-    """A TP rank's range on an axis. `copies` neighbouring ranks hold the same range."""
+    """A rank's range on an axis. `copies` neighbouring ranks hold the same range."""
 
     length: int
     start: int
@@ -77,6 +77,8 @@ class ParameterSpec:
     init: Init
     # Each TP rank that holds a copy computes only its part of the gradient.
     partial_gradient: bool = False
+    is_expert: bool = False  # its Split is among EP ranks, and TP ranks are data-parallel for it
+    is_buffer: bool = False  # it has no gradient, and stays whole and in fp32
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
 """A rank's parameters: their memory, their fp32 masters, and data parallelism through FSDP2."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -39,40 +39,46 @@ class ParameterStore:
     def __init__(
         self,
         stages: Sequence[nn.Module],
-        blocks: Callable[[Any], Iterable[nn.Module]],
         mesh: Mesh,
         dtype: torch.dtype,
         strategy: ShardingStrategy,
         borrowed: frozenset[str] = frozenset(),
     ) -> None:
-        """`blocks` lists a stage's units of gathering. `borrowed` names copies of tied weights."""
+        """`borrowed` names the parameters that are copies of another stage's."""
         self.data_parallel: list[DataParallel] = []
         self.shards: list[Shard] = []
         for stage in stages:
-            for parameter in stage.parameters():
-                # Under FSDP the parameter is the master, and is cast as it is gathered.
-                if mesh.weight_mesh is None or not parameter.requires_grad:
+            specs = parameter_specs(stage)
+            sharded = set()
+            for name, spec in specs.items():
+                parameter = stage.get_parameter(name)
+                # A frozen weight has no gradient or optimizer state: only full sharding helps it.
+                gains = parameter.requires_grad or strategy == "optim_grads_params"
+                if gains and not spec.is_buffer and mesh.holders(spec).device_mesh is not None:
+                    sharded.add(name)
+                # Under FSDP a trained parameter is its own master, and is cast as it is gathered.
+                if not (spec.is_buffer or (name in sharded and parameter.requires_grad)):
                     parameter.data = parameter.data.to(dtype)
-            if mesh.weight_mesh is not None:
+            if mesh.dense.device_mesh is not None or mesh.experts.device_mesh is not None:
                 from plait.parallel import fsdp  # slow to import
 
-                self.data_parallel.append(
-                    fsdp.DataParallel(stage, blocks(stage), mesh.weight_mesh, dtype, strategy)
-                )
+                self.data_parallel.append(fsdp.DataParallel(stage, sharded, mesh, dtype, strategy))
             stage.to_empty(device=mesh.device)
             self.shards += [
                 _make_shard(name, spec, stage.get_parameter(name), mesh, name in borrowed)
-                for name, spec in parameter_specs(stage).items()
+                for name, spec in specs.items()
             ]
         self.trained = [shard for shard in self.shards if shard.parameter.requires_grad]
         self._owned = {shard.name: shard for shard in self.shards if shard.owned}
         self._mesh = mesh
 
     @torch.no_grad()
-    def load(self, weights: TensorSource, trained_weights: TensorSource | None = None) -> None:
-        """Read this rank's pieces. Those that are trained may come from elsewhere."""
+    def load(self, weights: TensorSource, saved: TensorSource | None = None) -> None:
+        """Read this rank's pieces. Those that training changes may come from a checkpoint."""
         for shard in self.shards:
-            source = (shard.parameter.requires_grad and trained_weights) or weights
+            source = weights
+            if saved is not None and (shard.parameter.requires_grad or shard.name in saved):
+                source = saved
             if shard.value.numel():
                 shard.value.copy_(source.read(shard.name, shard.box))
         self.publish()
@@ -111,17 +117,18 @@ class ParameterStore:
 
 
 def _make_shard(
-    name: str, spec: ParameterSpec, parameter: nn.Parameter, mesh: Mesh, is_borrowed: bool
+    name: str, spec: ParameterSpec, parameter: Any, mesh: Mesh, is_borrowed: bool
 ) -> Shard:
-    box, value = spec.box, _local(parameter).detach()
+    box, value, holders = spec.box, _local(parameter).detach(), mesh.holders(spec)
     if _is_distributed(parameter):
-        # FSDP cuts the first axis as torch.chunk does.
-        rows = box[0]
-        start = rows.start + -(-len(parameter) // mesh.shards.size) * mesh.shards.rank
-        box = (slice(start, start + len(value)), *box[1:])
-        is_first_holder = mesh.replicas.rank == 0
+        axis = parameter.placements[-1].dim  # which FSDP cuts as torch.chunk does
+        start = (
+            box[axis].start + -(-parameter.shape[axis] // holders.shards.size) * holders.shards.rank
+        )
+        box = (*box[:axis], slice(start, start + value.shape[axis]), *box[axis + 1 :])
+        is_first_holder = holders.replicas.rank == 0
     else:
-        is_first_holder = mesh.replicas.rank == mesh.shards.rank == 0
+        is_first_holder = holders.replicas.rank == holders.shards.rank == 0
     if parameter.requires_grad and parameter.dtype != torch.float32:
         parameter.grad_dtype = torch.float32
         value = torch.empty_like(value, dtype=torch.float32)

@@ -30,9 +30,24 @@ class TensorParallel:
             return with_backward(x, self.group.sum_scatter, self.group.gather)
         return with_backward(x, self.group.sum, unchanged)
 
+    def share_of(self, x: Tensor) -> Tensor:
+        """This rank's equal part of the tokens."""
+        return x.chunk(self.group.size)[self.group.rank]
+
     def own_tokens(self, x: Tensor) -> Tensor:
         """The rows of a per-token tensor that this rank has after `leave`."""
-        return x.chunk(self.group.size)[self.group.rank] if self.sequence_parallel else x
+        return self.share_of(x) if self.sequence_parallel else x
+
+    def take_share(self, x: Tensor) -> Tensor:
+        """From the residual stream to `share_of` its tokens, for work that needs no other token."""
+        if self.group.size == 1 or self.sequence_parallel:
+            return x
+        return with_backward(x, self.share_of, self.group.gather)
+
+    def join_shares(self, x: Tensor) -> Tensor:
+        if self.group.size == 1 or self.sequence_parallel:
+            return x
+        return with_backward(x, self.group.gather, self.share_of)
 
     def split(self, units: int, unit_size: int = 1) -> Split:
         """This rank's share of an axis of `units` indivisible units, such as heads.
@@ -50,6 +65,6 @@ class TensorParallel:
         aligned = length % 64 == 0 and length // 64 >= 16 * self.group.size
         return self.split(length // 64, 64) if aligned else self.split(length)
 
-    def join_vocabulary(self, log_sum: Tensor, target_logit: Tensor) -> tuple[Tensor, Tensor]:
-        parts = self.group.gather(torch.stack([log_sum, target_logit])[None])  # [ranks, 2, tokens]
-        return parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
+    def join_vocabulary(self, summary: Tensor) -> Tensor:
+        log_sums, target_logits, peaks = self.group.gather(summary[None]).unbind(1)
+        return torch.stack([log_sums.logsumexp(0), target_logits.sum(0), peaks.amax(0)])

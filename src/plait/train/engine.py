@@ -1,27 +1,24 @@
 """The engine: forward and backward passes over a step's samples, the same on every layout."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache, partial
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
-from plait.batch import Microbatch, Sample, Stat, Stats, add_stats
+from plait.batch import Example, Microbatch, Sample, Stat, Stats, add_stats
 from plait.config.steps import BatchSettings
-from plait.kernels.matmul import Postponed
-from plait.kernels.seeding import derive_seed
 from plait.models.blueprint import EMBEDDING, Blueprint
-from plait.models.decoder import TrainingOptions
+from plait.models.layers.context import Pass, Step, TrainingOptions
+from plait.models.layers.router import GLOBAL_BALANCE
 from plait.objectives.objective import Objective, Output
 from plait.optim.optimizer import Optimizer, Update
 from plait.parallel import gradients
-from plait.parallel.balance import MicrobatchLimits, divide
-from plait.parallel.collate import collate
 from plait.parallel.mesh import Mesh
 from plait.parallel.store import ParameterStore, Shard
+from plait.train import routing
+from plait.train.passes import Passes, Share
 from plait.train.placement import Placement
-
-_DEFAULT_MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 
 
 class Engine:
@@ -39,57 +36,79 @@ class Engine:
         """Without `training`, every weight is frozen. Weights come from `store.load`."""
         self.blueprint, self.mesh, self.dtype = blueprint, mesh, dtype
         self.optimizer: Optimizer | None = None
-        self._seed, self._limits = batches.seed, _limits(batches, mesh)
-        self._cost = cache(blueprint.spec.flops)
+        self._options = training or TrainingOptions()
         self._gradients_are_complete = False
+        self._routed: Tensor | None = None  # [layers, experts] since the last update
 
         stages = placement.stages[mesh.pp.rank :: mesh.pp.size]
-        options = training or TrainingOptions()
-        self.decoders = [blueprint.build(stage, mesh, options) for stage in stages]
+        self.decoders = [blueprint.build(stage, mesh, self._options) for stage in stages]
         if training is None:
             for decoder in self.decoders:
                 decoder.requires_grad_(False)
-        self._tied = frozenset([EMBEDDING] if blueprint.spec.tied and mesh.pp.size > 1 else [])
-        self.store = ParameterStore(
-            self.decoders,
-            lambda decoder: decoder.layers.values(),
-            mesh,
-            dtype,
-            placement.strategy,
-            borrowed=self._tied if mesh.pp.rank > 0 else frozenset(),
-        )
-        self._pipeline = None
-        if mesh.pp.size > 1:
-            from plait.parallel.pipeline import Pipeline  # slow to import
-
-            self._pipeline = Pipeline(stages, mesh, blueprint.spec.hidden_size, dtype)
+        has_copy = blueprint.spec.embeds_at_both_ends and mesh.pp.size > 1
+        self._copied = frozenset([EMBEDDING] if has_copy else [])
+        borrowed = self._copied if mesh.pp.rank > 0 else frozenset()
+        self.store = ParameterStore(self.decoders, mesh, dtype, placement.strategy, borrowed)
+        self._passes = Passes(self.decoders, self.store, mesh, dtype, batches)
+        moves_biases = self._options.expert_bias_rate > 0
+        self._biases = [
+            shard
+            for shard in self.store.shards
+            if moves_biases and shard.spec.is_buffer and not blueprint.is_frozen(shard.name)
+        ]
 
     @torch.no_grad()
     def forward(self, samples: Sequence[Sample], objective: Objective) -> Stats:
         """The objective's metrics over all the samples, without dropout or gradients."""
-        return self._run(samples, objective, scale=1.0, backward=False)
+        examples = self._checked(samples)
+        scales = [1.0] * len(objective.counts(examples))
+        return self._run(self._share(samples), objective, scales, step=None)
 
     def forward_backward(self, samples: Sequence[Sample], objective: Objective) -> Stats:
-        """Add the gradient of the objective's mean over all the samples."""
+        """Add the gradient of the objective's mean over all the samples, and of layers' losses."""
         if self._gradients_are_complete:
             raise RuntimeError("the gradients have been read: call optim_step before adding more")
-        count = objective.count([example for sample in samples for example in sample])
-        return self._run(samples, objective, self._loss_scale / max(count, 1), backward=True)
+        examples = self._checked(samples)
+        if self._options.records_routes and examples[0].routes is None:
+            samples = self.record_routes(samples)
+        share = self._share(samples)
+        depths = range(self.blueprint.spec.mtp_depth + 1)
+        tokens = tuple(sum(max(len(e) - depth, 0) for e in examples) for depth in depths)
+        step = Step(self._loss_scale, tokens, share.microbatches_in_all)
+        if GLOBAL_BALANCE in self._options.layer_losses:
+            step = replace(step, expert_shares=self._count_choices(share, step))
+        scales = [self._loss_scale / max(count, 1) for count in objective.counts(examples)]
+        return self._run(share, objective, scales, step)
 
     def optim_step(self) -> Update:
         assert self.optimizer is not None
         self._complete_gradients()
         norm = gradients.global_norm(self.store.trained, self.mesh.everyone, self.mesh.device)
         update = self.optimizer.step(norm.item())
+        if self._routed is not None and not update.was_skipped:
+            rate = self._options.expert_bias_rate
+            routing.update_expert_biases(self._biases, self._routed, self.blueprint.spec, rate)
         self.store.publish()
         self.store.clear_gradients()
-        self._gradients_are_complete = False
+        self._gradients_are_complete, self._routed = False, None
         return update
+
+    @torch.no_grad()
+    def record_routes(self, samples: Sequence[Sample]) -> list[Sample]:
+        """The samples with the experts that each token chooses now. Later passes replay those."""
+        recorder = routing.RouteRecorder(samples, self.blueprint.spec, self.mesh)
+        share = self._share(recorder.samples)
+
+        def collect(index: int, run: Pass) -> None:
+            recorder.add(share.examples[index], run.routes)
+
+        self._passes.run(share, _no_loss, collect, step=None)
+        return recorder.with_routes()
 
     def changing_state(self) -> list[tuple[str, Shard, Tensor]]:
         """This rank's piece of every tensor that training changes, by its name in a checkpoint."""
         assert self.optimizer is not None
-        state = [(shard.name, shard, shard.value) for shard in self.store.trained]
+        state = [(shard.name, shard, shard.value) for shard in (*self.store.trained, *self._biases)]
         return state + [(f"{kind}/{s.name}", s, t) for kind, s, t in self.optimizer.moments()]
 
     def weights(self) -> Iterator[tuple[str, Tensor]]:
@@ -106,68 +125,57 @@ class Engine:
     def _loss_scale(self) -> float:
         return self.optimizer.counters.loss_scale if self.optimizer else 1.0
 
+    def _checked(self, samples: Sequence[Sample]) -> list[Example]:
+        examples = [example for sample in samples for example in sample]
+        routing.check_routes(examples, self.blueprint.spec)
+        return examples
+
+    def _share(self, samples: Sequence[Sample]) -> Share:
+        return self._passes.share(samples, self.optimizer.counters.steps if self.optimizer else 0)
+
     def _run(
-        self, samples: Sequence[Sample], objective: Objective, scale: float, backward: bool
+        self, share: Share, objective: Objective, scales: Sequence[float], step: Step | None
     ) -> Stats:
-        microbatches = self._microbatches(samples)
-        stats = objective.empty_stats(self.mesh.device)
+        spec, mesh = self.blueprint.spec, self.mesh
+        stats = objective.empty_stats(mesh.device)
+        if step is not None:
+            stats |= {name: Stat.zeros(mesh.device) for name in self._options.layer_losses}
+        counts = routing.ExpertCounts(spec, mesh) if step and spec.router else None
 
         def finish(batch: Microbatch, output: Output) -> Tensor:
-            loss, new_stats = objective(output, batch, scale)
-            if self.mesh.tp.rank == 0:  # the other TP ranks saw the same tokens
+            loss, new_stats = objective(output, batch, scales)
+            if mesh.tp.rank == 0:  # the other TP ranks saw the same tokens
                 stats.update(add_stats(stats, new_stats))
             return loss
 
-        def run_stage(
-            place: int, index: int, payload: Tensor | None, postponed: Postponed | None
-        ) -> Tensor:
-            batch = microbatches[index]
-            output: Tensor = self.decoders[place](payload, batch, partial(finish, batch), postponed)
-            if output.requires_grad:
-                is_last, postponing = index == len(microbatches) - 1, postponed is not None
-                output.register_hook(
-                    lambda _: self.store.before_backward(
-                        place, is_last=is_last, postponing=postponing
-                    )
-                )
-            return output
+        def collect(_: int, run: Pass) -> None:
+            for name, stat in run.losses:
+                stats[name] += stat
+            if counts is not None:
+                counts.add(run.expert_counts)
 
-        for decoder in self.decoders:
-            decoder.train(backward)
-        if self._pipeline is None:
-            for index in range(len(microbatches)):
-                loss = run_stage(0, index, None, None)
-                if backward:
-                    loss.backward()
-        else:
-            tokens = [sum(batch.lengths) // self.mesh.layout.token_shards for batch in microbatches]
-            self._pipeline.run(run_stage, tokens, backward=backward)
-            if backward and self.mesh.layout.zero_bubble:
-                self.store.finish_postponed()
-        self.store.release()
-        return self._sum_over_ranks(stats)
-
-    def _microbatches(self, samples: Sequence[Sample]) -> list[Microbatch]:
-        mesh = self.mesh
-        step = self.optimizer.counters.steps if self.optimizer else 0
-        mine = divide(samples, mesh.layout, self._limits, self._cost)[mesh.dp_rank]
-        return [
-            collate(
-                examples, mesh, derive_seed(self._seed, step, mesh.dp_rank, mesh.cp.rank, index)
-            )
-            for index, examples in enumerate(mine)
-        ]
-
-    def _sum_over_ranks(self, stats: Stats) -> Stats:
-        return {
-            name: Stat(*self.mesh.everyone.sum_(torch.stack([stat.total, stat.weight])))
+        self._passes.run(share, finish, collect, step)
+        stats = {
+            name: Stat(*mesh.everyone.sum_(torch.stack([stat.total, stat.weight])))
             for name, stat in stats.items()
         }
+        if counts is None:
+            return stats
+        routed = counts.over_ranks(routing.ROUTED)
+        self._routed = routed if self._routed is None else self._routed + routed
+        return stats | routing.load_imbalance(routed)
+
+    @torch.no_grad()
+    def _count_choices(self, share: Share, step: Step) -> Tensor:
+        """Known beforehand, the step's counts make the global balance loss a sum over tokens."""
+        counts = routing.ExpertCounts(self.blueprint.spec, self.mesh)
+        self._passes.run(share, _no_loss, lambda _, run: counts.add(run.expert_counts), step)
+        return counts.over_ranks(routing.PLAIN_TOP_K).float()
 
     def _complete_gradients(self) -> None:
         if not self._gradients_are_complete:
             gradients.sum_tensor_parallel_copies(self.store.trained, self.mesh.tp)
-            gradients.sum_tied_copies(self.store.trained, self._tied, self.mesh.pipeline_ends)
+            gradients.sum_tied_copies(self.store.trained, self._copied, self.mesh.pipeline_ends)
             self._gradients_are_complete = True
 
     def _whole_tensors(self, gradient: bool) -> Iterator[tuple[str, Tensor]]:
@@ -181,8 +189,5 @@ class Engine:
                 yield link.name, link.join(fetch)
 
 
-def _limits(settings: BatchSettings, mesh: Mesh) -> MicrobatchLimits:
-    tokens = settings.micro_batch_tokens
-    if tokens is None and settings.micro_batch_size is None:
-        tokens = _DEFAULT_MICROBATCH_TOKENS[mesh.device.type]
-    return MicrobatchLimits(settings.micro_batch_size, tokens and tokens * mesh.cp.size)
+def _no_loss(batch: Microbatch, _: Output) -> Tensor:
+    return batch.weights.new_zeros(())

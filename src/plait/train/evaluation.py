@@ -5,6 +5,7 @@ import datetime
 from plait.checkpoint.source import open_model
 from plait.config import EvalConfig
 from plait.data import Data
+from plait.errors import UserError
 from plait.objectives.objective import Objective
 from plait.parallel.world import World
 from plait.train import build
@@ -28,6 +29,10 @@ def evaluate_model(world: World, config: EvalConfig) -> Record:
         source = open_model(config)
     source.require_weights()
     config, notes = adopt_training_settings(config, source)
+    if config.mtp_num_layers:  # perhaps adopted just now
+        source = open_model(config)
+    if source.new_heads:
+        raise UserError(f"{config.model} has no MTP head {source.new_heads[0]} to evaluate.")
     placement = Placement.of(config, source.blueprint.spec, world.size)
     dtype = compute_dtype(config.torch_dtype, world.device)
     today = world.broadcast(datetime.date.today())

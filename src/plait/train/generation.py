@@ -15,7 +15,7 @@ from plait.config.layout import LayoutSettings
 from plait.config.steps import BatchSettings
 from plait.data import end_of_turn_tokens, prompt_tokens
 from plait.errors import UserError
-from plait.models.layers.context import KeyValueCache
+from plait.models.layers.context import Pass
 from plait.models.layers.vocabulary import Readout
 from plait.parallel.collate import collate
 from plait.parallel.world import World, choose_device
@@ -68,7 +68,7 @@ class Chat:
 
     @torch.no_grad()
     def _generate(self, context: list[int]) -> Iterator[int]:
-        engine, cache = self._engine, KeyValueCache()
+        engine, run = self._engine, Pass(cache={})
         room = engine.blueprint.spec.max_positions - len(context)
         if room <= 0 or not context:
             raise UserError(
@@ -80,7 +80,7 @@ class Chat:
         for _ in range(min(room, self._config.max_new_tokens)):
             batch = collate([Example(new, new, np.zeros(len(new), np.float32))], engine.mesh)
             batch = replace(batch, lengths=(length,), positions=batch.positions + length - len(new))
-            token = self._pick(decoder(None, batch, _last_logits, cache=cache))
+            token = self._pick(decoder(None, batch, _last_logits, run))
             if token in self._stops:
                 return
             yield token

@@ -1,6 +1,7 @@
 """From the engine's sums to the fields of a log line."""
 
 import math
+import re
 import resource
 import sys
 from collections.abc import Sequence
@@ -34,6 +35,11 @@ class Sums:
         record: Record = {f"{prefix}loss": None}
         for name, totals in self.totals.items():
             record[prefix + name] = _mean(sum(totals), sum(self.weights[name]))
+        depths = [
+            record[prefix + name] for name in self.totals if re.fullmatch(r"mtp_\d+_loss", name)
+        ]
+        if depths:  # one without targets counts as zero
+            record[f"{prefix}mtp_loss"] = sum(loss or 0.0 for loss in depths)
         if len(sources) > 1 and "loss" in self.totals:
             entries = zip(sources, self.totals["loss"], self.weights["loss"], strict=False)
             record |= {f"{prefix}loss_{name}": _mean(t, w) for name, t, w in entries if w}

@@ -24,6 +24,7 @@ class Placement:
     stages: list[Stage]
     strategy: ShardingStrategy
     timeout: timedelta
+    has_experts: bool
 
     @classmethod
     def of(cls, settings: LayoutSettings, spec: ModelSpec, ranks: int) -> "Placement":
@@ -38,12 +39,20 @@ class Placement:
             settings.decoder_last_pipeline_num_layers,
         )
         timeout = timedelta(minutes=settings.distributed_timeout_minutes)
-        return cls(layout, stages, settings.data_parallel_sharding_strategy, timeout)
+        return cls(
+            layout,
+            stages,
+            settings.data_parallel_sharding_strategy,
+            timeout,
+            spec.router is not None,
+        )
 
     def connect(self, world: World) -> Mesh:
         world.barrier()  # ranks arrive far apart, and new groups do not wait long
         sharded = self.strategy != "no_shard"
-        return build_mesh(world, self.layout, sharded=sharded, timeout=self.timeout)
+        return build_mesh(
+            world, self.layout, sharded=sharded, has_experts=self.has_experts, timeout=self.timeout
+        )
 
 
 def compute_dtype(name: DtypeName | None, device: torch.device) -> torch.dtype:

@@ -8,8 +8,8 @@ from plait.config import ChatConfig, EvalConfig
 
 C = TypeVar("C", ChatConfig, EvalConfig)
 
-# They shape the prompts that the model learned from.
-_ADOPTED = ("system", "stage")
+# They shape the prompts that the model learned from, and say which heads it has.
+_ADOPTED = ("system", "stage", "mtp_num_layers", "mtp_shared_weights")
 
 
 def adopt_training_settings(config: C, source: ModelSource) -> tuple[C, list[str]]:

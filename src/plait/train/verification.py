@@ -50,7 +50,8 @@ def verify(world: World, config: VerifyConfig) -> Comparison:
     """The work of `plait verify` on one rank. Only the main rank's result is filled in."""
     with world.first_rank_first():
         source = _open(config)
-    # Dropout is the one setting whose result depends on the layout.
+    if "aux_loss" in config.balance_coefficients:
+        raise UserError("aux_loss depends on the layout by definition. Verify with seq_aux_loss.")
     quiet = config.replace(attention_dropout=0, hidden_dropout=0, lora_dropout=0)
     source, tuned = build.choose_tuner(source, quiet)
     blueprint = source.blueprint
@@ -82,7 +83,7 @@ def _open(config: VerifyConfig) -> ModelSource:
         return open_model(config, with_weights=not config.from_scratch)
     source = open_model(config, with_weights=False)
     tiny = replace(source.blueprint, spec=source.blueprint.spec.shrunk())
-    return replace(source, blueprint=tiny, base=None, adapter=None)
+    return replace(source, blueprint=tiny, base=None, adapter=None, heads=None)
 
 
 def _compare_step(
@@ -93,8 +94,13 @@ def _compare_step(
     objective: Objective,
     comparison: Comparison,
 ) -> None:
+    samples = batch.samples
+    if engine.blueprint.spec.router is not None and samples[0][0].routes is None:
+        # Rounding can tip a close choice between experts, which would drown every other difference.
+        samples = engine.record_routes(samples)
+
     def loss_of(runner: Engine) -> float:
-        stat = runner.forward_backward(batch.samples, objective)["loss"]
+        stat = runner.forward_backward(samples, objective)["loss"]
         return float(stat.total.sum() / stat.weight.sum())
 
     expected_loss = loss_of(reference) if reference else 0.0

@@ -1,16 +1,17 @@
 """The model families, by the `model_type` in their config.json."""
 
 from plait.errors import UserError
+from plait.models.families import deepseek, glm, gpt2, granite, llama, mistral, qwen
 from plait.models.families.family import Family
-from plait.models.families.gpt2 import GPT2
-from plait.models.families.granite import GRANITE
-from plait.models.families.llama import LLAMA
-from plait.models.families.mistral import MISTRAL
-from plait.models.families.qwen import QWEN2, QWEN3
 
 __all__ = ["FAMILIES", "Family", "family_of"]
 
-FAMILIES = {family.model_type: family for family in (GPT2, GRANITE, LLAMA, MISTRAL, QWEN2, QWEN3)}
+FAMILIES = {
+    family.model_type: family
+    for module in (deepseek, glm, gpt2, granite, llama, mistral, qwen)
+    for family in vars(module).values()
+    if isinstance(family, Family)
+}
 
 
 def family_of(model_type: object) -> Family:

@@ -8,21 +8,23 @@ from plait.models.families.family import Family, known_activation
 from plait.models.layers.attention import AttentionSpec
 from plait.models.layers.mlp import MlpSpec
 from plait.models.layers.norm import NormSpec
-from plait.models.names import Link
+from plait.models.names import Link, renames
 from plait.models.spec import LayerSpec, ModelSpec
 
-_QKV = ("layers.{i}.mixer.q", "layers.{i}.mixer.k", "layers.{i}.mixer.v")
-TABLE = (
-    Link("transformer.wte", ("embedding",)),
-    Link("transformer.wpe", ("positions",)),
-    Link("transformer.h.{i}.ln_1", ("layers.{i}.mixer_norm",)),
-    Link("transformer.h.{i}.attn.c_attn", _QKV, transposed=True),
-    Link("transformer.h.{i}.attn.c_proj", ("layers.{i}.mixer.out",), transposed=True),
-    Link("transformer.h.{i}.ln_2", ("layers.{i}.mlp_norm",)),
-    Link("transformer.h.{i}.mlp.c_fc", ("layers.{i}.mlp.up",), transposed=True),
-    Link("transformer.h.{i}.mlp.c_proj", ("layers.{i}.mlp.down",), transposed=True),
-    Link("transformer.ln_f", ("norm",)),
-    Link("lm_head", ("head",)),
+OUTER_ROWS = renames(
+    {
+        "transformer.wte": "embedding",
+        "transformer.wpe": "positions",
+        "transformer.ln_f": "norm",
+        "lm_head": "head",
+    }
+)
+LAYER_ROWS = (
+    *renames({"ln_1": "mixer_norm", "ln_2": "mlp_norm"}),
+    Link("attn.c_attn", ("mixer.q", "mixer.k", "mixer.v"), "transposed"),
+    Link("attn.c_proj", ("mixer.out",), "transposed"),
+    Link("mlp.c_fc", ("mlp.up",), "transposed"),
+    Link("mlp.c_proj", ("mlp.down",), "transposed"),
 )
 
 
@@ -53,4 +55,12 @@ def translate(config: Any) -> ModelSpec:
     )
 
 
-GPT2 = Family("gpt2", "GPT2LMHeadModel", translate, TABLE, base_prefix="transformer.")
+GPT2 = Family(
+    "gpt2",
+    "GPT2LMHeadModel",
+    translate,
+    OUTER_ROWS,
+    LAYER_ROWS,
+    base_prefix="transformer.",
+    layers_name="h",
+)

@@ -7,27 +7,25 @@ from plait.models.families.family import Family, known_activation, rotary_spec
 from plait.models.layers.attention import AttentionSpec
 from plait.models.layers.mlp import MlpSpec
 from plait.models.layers.norm import NormSpec
-from plait.models.names import Link
+from plait.models.names import renames, under
 from plait.models.spec import LayerSpec, ModelSpec
 
-_LAYER = {
-    "input_layernorm": "mixer_norm",
-    "self_attn.q_proj": "mixer.q",
-    "self_attn.k_proj": "mixer.k",
-    "self_attn.v_proj": "mixer.v",
-    "self_attn.o_proj": "mixer.out",
-    "self_attn.q_norm": "mixer.q_norm",
-    "self_attn.k_norm": "mixer.k_norm",
-    "post_attention_layernorm": "mlp_norm",
-    "mlp.gate_proj": "mlp.gate",
-    "mlp.up_proj": "mlp.up",
-    "mlp.down_proj": "mlp.down",
-}
-TABLE = (
-    Link("model.embed_tokens", ("embedding",)),
-    *(Link(f"model.layers.{{i}}.{hf}", (f"layers.{{i}}.{own}",)) for hf, own in _LAYER.items()),
-    Link("model.norm", ("norm",)),
-    Link("lm_head", ("head",)),
+OUTER_ROWS = renames({"model.embed_tokens": "embedding", "model.norm": "norm", "lm_head": "head"})
+MLP_ROWS = renames({"gate_proj": "gate", "up_proj": "up", "down_proj": "down"})
+LAYER_ROWS = (
+    *renames(
+        {
+            "input_layernorm": "mixer_norm",
+            "self_attn.q_proj": "mixer.q",
+            "self_attn.k_proj": "mixer.k",
+            "self_attn.v_proj": "mixer.v",
+            "self_attn.o_proj": "mixer.out",
+            "self_attn.q_norm": "mixer.q_norm",
+            "self_attn.k_norm": "mixer.k_norm",
+            "post_attention_layernorm": "mlp_norm",
+        }
+    ),
+    *under("mlp.", "mlp.", MLP_ROWS),
 )
 
 
@@ -36,6 +34,7 @@ def llama_like(
     *,
     windows: Sequence[int | None] | None = None,
     mlp_bias: bool = False,
+    rotary_share: float = 1.0,
     **attention: Any,
 ) -> ModelSpec:
     """`attention` overrides fields of each layer's AttentionSpec."""
@@ -55,7 +54,7 @@ def llama_like(
         max_positions=config.max_position_embeddings,
         layers=tuple(LayerSpec(mixer, mlp) for mixer in mixers),
         norm=NormSpec("rms", config.rms_norm_eps),
-        rotary=rotary_spec(config, head_dim),
+        rotary=rotary_spec(config, int(head_dim * rotary_share)),
         tied=config.tie_word_embeddings,
         init_std=config.initializer_range,
         output_init_std=config.initializer_range,
@@ -67,8 +66,12 @@ def llama_like(
 def translate(config: Any, **attention: Any) -> ModelSpec:
     bias = config.attention_bias
     return llama_like(
-        config, mlp_bias=config.mlp_bias, qkv_bias=bias, output_bias=bias, **attention
+        config,
+        mlp_bias=getattr(config, "mlp_bias", False),
+        qkv_bias=bias,
+        output_bias=bias,
+        **attention,
     )
 
 
-LLAMA = Family("llama", "LlamaForCausalLM", translate, TABLE)
+LLAMA = Family("llama", "LlamaForCausalLM", translate, OUTER_ROWS, LAYER_ROWS)

@@ -1,10 +1,14 @@
 """Qwen2 adds biases to Llama's queries, keys and values; Qwen3 normalises queries and keys."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from plait.models.families import llama
+from plait.models.families import llama, moe
 from plait.models.families.family import Family
+from plait.models.layers.mlp import MlpSpec
+from plait.models.layers.moe import MoeSpec
 from plait.models.layers.norm import NormSpec
+from plait.models.layers.router import RouterSpec
 from plait.models.spec import ModelSpec
 
 
@@ -13,19 +17,50 @@ def _windows(config: Any) -> list[int | None]:
     return [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
 
 
+def _with_experts(spec: ModelSpec, config: Any, shared: MlpSpec | None = None) -> ModelSpec:
+    def is_sparse(index: int) -> bool:
+        return index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
+
+    router = RouterSpec(
+        config.num_experts, config.num_experts_per_tok, normalises=config.norm_topk_prob
+    )
+    expert = moe.gated_mlp(config, config.moe_intermediate_size)
+    return moe.with_experts(spec, MoeSpec(router, expert, shared, shared is not None), is_sparse)
+
+
 def translate_qwen2(config: Any) -> ModelSpec:
     return llama.llama_like(config, windows=_windows(config), qkv_bias=True)
 
 
-def translate_qwen3(config: Any) -> ModelSpec:
+def translate_qwen2_moe(config: Any) -> ModelSpec:
+    spec = llama.llama_like(config, windows=_windows(config), qkv_bias=config.qkv_bias)
+    return _with_experts(
+        spec, config, moe.gated_mlp(config, config.shared_expert_intermediate_size)
+    )
+
+
+def translate_qwen3(config: Any, windows: Sequence[int | None] | None = None) -> ModelSpec:
     return llama.llama_like(
         config,
-        windows=_windows(config),
+        windows=windows or _windows(config),
         qkv_bias=config.attention_bias,
         output_bias=config.attention_bias,
         qk_norm=NormSpec("rms", config.rms_norm_eps),
     )
 
 
-QWEN2 = Family("qwen2", "Qwen2ForCausalLM", translate_qwen2, llama.TABLE)
-QWEN3 = Family("qwen3", "Qwen3ForCausalLM", translate_qwen3, llama.TABLE)
+def translate_qwen3_moe(config: Any) -> ModelSpec:
+    windows = [config.sliding_window] * config.num_hidden_layers
+    return _with_experts(translate_qwen3(config, windows), config)
+
+
+_DENSE = (llama.OUTER_ROWS, llama.LAYER_ROWS)
+_SPARSE = (llama.OUTER_ROWS, moe.layer_rows("shared_expert"))
+QWEN2 = Family("qwen2", "Qwen2ForCausalLM", translate_qwen2, *_DENSE)
+QWEN3 = Family("qwen3", "Qwen3ForCausalLM", translate_qwen3, *_DENSE)
+QWEN2_MOE = Family(
+    "qwen2_moe", "Qwen2MoeForCausalLM", translate_qwen2_moe, *_SPARSE, expert_names=moe.EXPERT_NAMES
+)
+QWEN3_MOE = Family(
+    "qwen3_moe", "Qwen3MoeForCausalLM", translate_qwen3_moe, *_SPARSE, expert_names=moe.EXPERT_NAMES
+)

@@ -1,9 +1,11 @@
 """Grouped-query causal attention. TP ranks divide the heads."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from plait.kernels.attention import attention, document_attention
 from plait.kernels.pointwise import rotate
@@ -12,6 +14,7 @@ from plait.models.layers.context import BuildContext, KeyValueCache, Stream
 from plait.models.layers.linear import ColumnLinear, RowLinear
 from plait.models.layers.norm import NormSpec
 from plait.models.layers.rotary import TINY_HEAD_DIM
+from plait.models.layers.sublayer import Sublayer
 from plait.parallel.context import over_all_tokens
 
 
@@ -26,7 +29,7 @@ class AttentionSpec:
     qk_norm: NormSpec | None = None
     window: int | None = None
 
-    def build(self, context: BuildContext, layer: int) -> nn.Module:
+    def build(self, context: BuildContext, layer: int) -> Sublayer:
         return Attention(self, context, layer)
 
     def flops(self, hidden_size: int, length: int) -> float:
@@ -48,10 +51,49 @@ class AttentionSpec:
         return replace(self, head_dim=TINY_HEAD_DIM, scale=TINY_HEAD_DIM**-0.5, window=window)
 
 
-class Attention(nn.Module):
+class CausalMixer(Sublayer):
+    """What the kinds of attention share, once they have their queries, keys and values."""
+
+    def __init__(
+        self, context: BuildContext, layer: int, scale: float, window: int | None = None
+    ) -> None:
+        super().__init__(context)
+        self.layer, self.scale, self.window = layer, scale, window
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, stream: Stream) -> Tensor:
+        if stream.run.cache is not None:
+            k, v = extend_cache(stream.run.cache, self.layer, k, v)
+            return document_attention(q, k, v, self.scale, self.window)
+        with self.dropout_rate(stream, q.device) as dropout:
+
+            def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+                return attention(q, k, v, stream.documents, self.scale, self.window, dropout)
+
+            return over_all_tokens(attend, q, k, v, self.context.cp)
+
+    @contextmanager
+    def dropout_rate(self, stream: Stream, device: torch.device) -> Iterator[float]:
+        """Seeds the kernel's own dropout for the block."""
+        rate = self.context.options.attention_dropout
+        if not (self.training and rate):
+            yield 0.0
+            return
+        place = ("attention", self.layer, self.context.tp.group.rank)
+        with seeded(derive_seed(stream.batch.dropout_seed, *place), device):
+            yield rate
+
+
+def extend_cache(cache: KeyValueCache, layer: int, *new: Tensor) -> tuple[Tensor, ...]:
+    if layer in cache:
+        new = tuple(torch.cat(pair) for pair in zip(cache[layer], new, strict=True))
+    cache[layer] = new
+    return new
+
+
+class Attention(CausalMixer):
     def __init__(self, spec: AttentionSpec, context: BuildContext, layer: int) -> None:
-        super().__init__()
-        self.spec, self.context, self.layer = spec, context, layer
+        super().__init__(context, layer, spec.scale, spec.window)
+        self.spec = spec
         heads = context.tp.split(spec.heads, spec.head_dim)
         kv_heads = context.tp.split(spec.kv_heads, spec.head_dim)
         self.q = ColumnLinear(context, heads, bias=spec.qkv_bias)
@@ -71,25 +113,4 @@ class Attention(nn.Module):
             q, k = self.q_norm(q), self.k_norm(k)
         if stream.rotation is not None:
             q, k = rotate(q, *stream.rotation), rotate(k, *stream.rotation)
-        if stream.cache is None:
-            output = over_all_tokens(
-                lambda q, k, v: self._attend(q, k, v, stream), q, k, v, self.context.cp
-            )
-        else:
-            output = self._attend_to_cache(q, k, v, stream.cache)
-        return self.out(output.flatten(1), stream)
-
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, stream: Stream) -> Tensor:
-        arguments = (q, k, v, stream.documents, self.spec.scale, self.spec.window)
-        if not (self.training and self.context.attention_dropout):
-            return attention(*arguments)
-        place = ("attention", self.layer, self.context.tp.group.rank)
-        with seeded(derive_seed(stream.dropout_seed, *place), q.device):
-            return attention(*arguments, dropout=self.context.attention_dropout)
-
-    def _attend_to_cache(self, q: Tensor, k: Tensor, v: Tensor, cache: KeyValueCache) -> Tensor:
-        if self.layer in cache:
-            earlier_k, earlier_v = cache[self.layer]
-            k, v = torch.cat([earlier_k, k]), torch.cat([earlier_v, v])
-        cache[self.layer] = k, v
-        return document_attention(q, k, v, self.spec.scale, self.spec.window)
+        return self.out(self.attend(q, k, v, stream).flatten(1), stream)

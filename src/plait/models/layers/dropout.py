@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from plait.kernels.seeding import derive_seed, seeded
-from plait.models.layers.context import Stream
+from plait.models.layers.context import BuildContext, Stream
 
 
 class Dropout(nn.Module):
@@ -16,5 +16,11 @@ class Dropout(nn.Module):
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         if not (self.training and self.rate):
             return x
-        with seeded(derive_seed(stream.dropout_seed, *self.place), x.device):
+        with seeded(derive_seed(stream.batch.dropout_seed, *self.place), x.device):
             return F.dropout(x, self.rate)
+
+
+def hidden_dropout(context: BuildContext, *place: int | str) -> Dropout:
+    """For the residual stream, which TP ranks share unless they divide its tokens."""
+    rank = context.tp.group.rank if context.tp.sequence_parallel else 0
+    return Dropout(context.options.hidden_dropout, *place, rank)

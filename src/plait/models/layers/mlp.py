@@ -5,12 +5,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from plait.kernels.pointwise import swiglu
 from plait.models.layers.context import BuildContext, Stream
 from plait.models.layers.linear import ColumnLinear, RowLinear
 from plait.models.layers.recompute import forgettable
+from plait.models.layers.sublayer import Sublayer
 
 # By their names in transformers.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -29,8 +30,13 @@ class MlpSpec:
     gated: bool
     bias: bool = False
 
-    def build(self, context: BuildContext, layer: int) -> nn.Module:
+    def build(self, context: BuildContext, layer: int) -> Sublayer:
         return Mlp(self, context)
+
+    def activate(self, x: Tensor, up: Tensor | None = None) -> Tensor:
+        if up is None:
+            return ACTIVATIONS[self.activation](x)
+        return swiglu(x, up) if self.activation == "silu" else ACTIVATIONS[self.activation](x) * up
 
     def flops(self, hidden_size: int, length: int) -> float:
         return 2 * (3 if self.gated else 2) * length * hidden_size * self.width
@@ -42,10 +48,10 @@ class MlpSpec:
         return replace(self, width=min(self.width, 128))
 
 
-class Mlp(nn.Module):
+class Mlp(Sublayer):
     def __init__(self, spec: MlpSpec, context: BuildContext) -> None:
-        super().__init__()
-        self.spec, self.recompute = spec, context.recompute_activations
+        super().__init__(context)
+        self.spec, self.recompute = spec, context.options.recompute_activations
         width = context.tp.split_evenly(spec.width)
         if spec.gated:
             self.gate = ColumnLinear(context, width, bias=spec.bias)
@@ -55,12 +61,5 @@ class Mlp(nn.Module):
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         projections = (self.gate, self.up) if self.spec.gated else (self.up,)
         inputs = [projection(x, stream) for projection in projections]
-        with forgettable(self.recompute, self._activate, *inputs) as activated:
+        with forgettable(self.recompute, self.spec.activate, *inputs) as activated:
             return self.down(activated, stream)
-
-    def _activate(self, x: Tensor, up: Tensor | None = None) -> Tensor:
-        if up is None:
-            return ACTIVATIONS[self.spec.activation](x)
-        if self.spec.activation == "silu":
-            return swiglu(x, up)
-        return ACTIVATIONS[self.spec.activation](x) * up

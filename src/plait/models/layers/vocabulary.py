@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plait.kernels.cross_entropy import cross_entropy, default_chunk_tokens
+from plait.kernels.cross_entropy import CrossEntropy, cross_entropy, default_chunk_tokens
 from plait.models.layers.context import BuildContext
 from plait.parallel.sharding import Init, ParameterSpec, declare
 
@@ -53,13 +53,14 @@ class Readout:
     states: Tensor  # [tokens, hidden], after `TensorParallel.enter`
     head: TokenMatrix
     logit_scale: float
+    trains_head: bool = True
+    ahead: tuple["Readout", ...] = ()  # of each MTP depth
 
-    def cross_entropy(self, at: Tensor, targets: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """The weighted sum of the losses at some tokens, and each one without a gradient."""
+    def cross_entropy(self, at: Tensor, targets: Tensor, weights: Tensor) -> CrossEntropy:
         tp, rows = self.head.tp, self.head.rows
         return cross_entropy(
             self._scaled_states(at),
-            self.head.weight,
+            self.head.weight if self.trains_head else self.head.weight.detach(),
             targets - rows.start,
             weights,
             tp.join_vocabulary if tp.group.size > 1 else None,

@@ -1,0 +1,117 @@
+"""Chooses each token's experts, and adds the losses that keep them balanced."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from plait.batch import Stat
+from plait.models.layers.context import BuildContext, Stream
+from plait.parallel.sharding import Init, ParameterSpec, declare
+
+# Log fields.
+SEQUENCE_BALANCE = "seq_load_balancing_loss"
+GLOBAL_BALANCE = "global_load_balancing_loss"
+MICROBATCH_BALANCE = "load_balancing_loss"
+Z_LOSS = "z_loss"
+
+
+@dataclass(frozen=True)
+class RouterSpec:
+    experts: int
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # sigmoid comes with an expert bias
+    normalises: bool = True  # the chosen experts' weights sum to `scale`
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+
+
+class Router(nn.Module):
+    """Works in fp32, on tokens that no other rank routes."""
+
+    weight: nn.Parameter
+    expert_bias: nn.Parameter
+
+    def __init__(self, spec: RouterSpec, context: BuildContext, layer: int) -> None:
+        super().__init__()
+        self.spec, self.context, self.layer = spec, context, layer
+        axes, init = (spec.experts, context.hidden_size), Init(std=context.init_std)
+        declare(self, "weight", ParameterSpec(axes, init, partial_gradient=True))
+        if spec.scoring == "sigmoid":
+            declare(self, "expert_bias", ParameterSpec((spec.experts,), Init(), is_buffer=True))
+
+    def forward(self, x: Tensor, stream: Stream) -> tuple[Tensor, Tensor]:
+        """Experts and their weights, both [tokens, top_k]."""
+        spec = self.spec
+        logits = F.linear(x.float(), self.weight.float())
+        scores = logits.sigmoid() if spec.scoring == "sigmoid" else logits.softmax(-1)
+        if stream.batch.routes is None:
+            choices = self._choose(logits.detach())
+        else:
+            choices = self.context.tp.share_of(stream.batch.routes[:, self.layer])
+        if not stream.depth:
+            stream.run.routes[self.layer] = choices
+
+        weights = scores.gather(1, choices)
+        if spec.normalises:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        if stream.run.step is not None:
+            weights = self._balance(weights, logits, scores, choices, stream)
+        return choices, weights * spec.scale
+
+    def _choose(self, logits: Tensor) -> Tensor:
+        spec = self.spec
+        ranking = logits.sigmoid() + self.expert_bias if spec.scoring == "sigmoid" else logits
+        if spec.top_groups < spec.groups:
+            grouped = ranking.unflatten(1, (spec.groups, -1))
+            best = grouped.topk(2).values.sum(-1).topk(spec.top_groups).indices
+            is_kept = torch.zeros_like(grouped[..., 0], dtype=torch.bool).scatter_(1, best, True)
+            ranking = grouped.masked_fill(~is_kept[..., None], -torch.inf).flatten(1)
+        return ranking.topk(spec.top_k).indices
+
+    def _balance(
+        self, weights: Tensor, logits: Tensor, scores: Tensor, choices: Tensor, stream: Stream
+    ) -> Tensor:
+        """Each loss is a weighted sum over tokens, so it adds up over micro-batches and ranks."""
+        step, tp, losses = stream.run.step, self.context.tp, self.context.options.layer_losses
+        assert step is not None
+        layer = self.layer if stream.mtp_layer is None else stream.mtp_layer
+        is_real = tp.share_of(stream.batch.is_real).float()
+        share_of_step = is_real / max(step.tokens[stream.depth], 1)
+
+        def marks(experts: Tensor) -> Tensor:
+            return torch.zeros_like(logits).scatter_(1, experts, 1.0) * is_real[:, None]
+
+        # As in Megatron, the losses count a plain top-k, without bias, groups or replay.
+        plain = marks(logits.detach().topk(self.spec.top_k).indices)  # [tokens, experts]
+        stream.run.expert_counts[layer] = torch.stack([marks(choices).sum(0), plain.sum(0)])
+
+        def add(name: str, by_token: Tensor, token_weights: Tensor) -> Tensor:
+            stat = Stat((by_token * token_weights).sum(), token_weights.sum())
+            return stream.add_loss(weights, name, stat, losses[name])
+
+        def imbalance(counts: Tensor) -> Tensor:
+            shares = counts / counts.sum(-1, keepdim=True).clamp(min=1e-9)
+            return self.spec.experts * (shares * scores).sum(-1) / (scores.sum(-1) + 1e-20)
+
+        if Z_LOSS in losses:
+            weights = add(Z_LOSS, logits.logsumexp(-1).square(), share_of_step)
+        if SEQUENCE_BALANCE in losses:
+            documents = tp.share_of(stream.batch.documents)
+            counts = plain.new_zeros(len(stream.batch.lengths), self.spec.experts)
+            counts = self._over_token_ranks(counts.index_add_(0, documents, plain))
+            weights = add(SEQUENCE_BALANCE, imbalance(counts[documents]), share_of_step)
+        if step.expert_shares is not None:
+            weights = add(GLOBAL_BALANCE, imbalance(step.expert_shares[layer]), share_of_step)
+        if MICROBATCH_BALANCE in losses:
+            counts = self._over_token_ranks(plain.sum(0))
+            tokens = (counts.sum() / self.spec.top_k).clamp(min=1)
+            share = is_real / (tokens * step.microbatches)
+            weights = add(MICROBATCH_BALANCE, imbalance(counts), share)
+        return weights
+
+    def _over_token_ranks(self, counts: Tensor) -> Tensor:
+        return self.context.cp.sum_(self.context.tp.group.sum_(counts))

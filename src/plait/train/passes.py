@@ -1,0 +1,107 @@
+"""Takes this rank's micro-batches through its stages, with or without a pipeline."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from plait.batch import Example, Microbatch, Sample
+from plait.config.steps import BatchSettings
+from plait.kernels.matmul import Postponed
+from plait.kernels.seeding import derive_seed
+from plait.models.decoder import Decoder
+from plait.models.layers.context import Pass, Step
+from plait.objectives.objective import Output
+from plait.parallel.balance import MicrobatchLimits, divide
+from plait.parallel.collate import collate
+from plait.parallel.mesh import Mesh
+from plait.parallel.store import ParameterStore
+
+_DEFAULT_MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
+
+
+@dataclass(frozen=True)
+class Share:
+    """This rank's part of a step."""
+
+    examples: list[list[Example]]
+    microbatches: list[Microbatch]
+    microbatches_in_all: int  # that are not empty, over all DP ranks
+
+
+class Passes:
+    def __init__(
+        self,
+        decoders: Sequence[Decoder],
+        store: ParameterStore,
+        mesh: Mesh,
+        dtype: torch.dtype,
+        settings: BatchSettings,
+    ) -> None:
+        self._decoders, self._store, self._mesh, self._seed = decoders, store, mesh, settings.seed
+        self._spec = decoders[0].spec
+        self._cost = cache(self._spec.flops)
+        tokens = settings.micro_batch_tokens
+        if tokens is None and settings.micro_batch_size is None:
+            tokens = _DEFAULT_MICROBATCH_TOKENS[mesh.device.type]
+        self._limits = MicrobatchLimits(settings.micro_batch_size, tokens and tokens * mesh.cp.size)
+        self._pipeline = None
+        if mesh.pp.size > 1:
+            from plait.parallel.pipeline import Pipeline  # slow to import
+
+            stages = [decoder.stage for decoder in decoders]
+            self._pipeline = Pipeline(stages, mesh, self._spec.hidden_size, dtype)
+
+    def share(self, samples: Sequence[Sample], step: int) -> Share:
+        mesh = self._mesh
+        plan = divide(samples, mesh.layout, self._limits, self._cost)
+        seed = partial(derive_seed, self._seed, step, mesh.dp_rank, mesh.cp.rank)
+        microbatches = [
+            collate(examples, mesh, self._spec.mtp_depth, seed(index))
+            for index, examples in enumerate(plan[mesh.dp_rank])
+        ]
+        in_all = sum(bool(examples) for rank in plan for examples in rank)
+        return Share(plan[mesh.dp_rank], microbatches, in_all)
+
+    def run(
+        self,
+        share: Share,
+        finish: Callable[[Microbatch, Output], Tensor],
+        collect: Callable[[int, Pass], None],
+        step: Step | None,
+    ) -> None:
+        """In training mode if there is a `step`, and with backward passes if autograd is on.
+
+        `collect` is given each micro-batch's findings, from each of this rank's stages.
+        """
+        microbatches, backward = share.microbatches, torch.is_grad_enabled()
+
+        def run_stage(
+            place: int, index: int, payload: Tensor | None, postponed: Postponed | None
+        ) -> Tensor:
+            batch, run = microbatches[index], Pass(step, postponed)
+            output: Tensor = self._decoders[place](payload, batch, partial(finish, batch), run)
+            collect(index, run)
+            if output.requires_grad:
+                prepare = partial(
+                    self._store.before_backward, place, postponing=postponed is not None
+                )
+                output.register_hook(lambda _: prepare(is_last=index == len(microbatches) - 1))
+            return output
+
+        for decoder in self._decoders:
+            decoder.train(step is not None)
+        if self._pipeline is None:
+            for index in range(len(microbatches)):
+                loss = run_stage(0, index, None, None)
+                if backward:
+                    loss.backward()
+        else:
+            shards = self._mesh.layout.token_shards
+            tokens = [sum(batch.lengths) // shards for batch in microbatches]
+            self._pipeline.run(run_stage, tokens, backward=backward)
+            if backward and self._mesh.layout.zero_bubble:
+                self._store.finish_postponed()
+        self._store.release()

@@ -1,0 +1,145 @@
+"""From the flags to what is trained, and with which losses."""
+
+import re
+from dataclasses import replace
+
+from plait.checkpoint.source import ModelSource
+from plait.config import Config
+from plait.config.base import spell
+from plait.errors import UserError
+from plait.models.blueprint import MTP, Blueprint
+from plait.models.layers import router
+from plait.models.layers.context import TrainingOptions
+from plait.models.layers.indexer import INDEXER_LOSS
+from plait.models.lora import LoraPlan
+from plait.models.lora_targets import match_saved, match_targets
+
+_INDEXER = ".indexer."
+_BALANCE_FIELDS = {
+    "seq_aux_loss": router.SEQUENCE_BALANCE,
+    "global_aux_loss": router.GLOBAL_BALANCE,
+    "aux_loss": router.MICROBATCH_BALANCE,
+}
+
+
+def choose_tuner(source: ModelSource, config: Config) -> tuple[ModelSource, Config]:
+    """The model with what is to be trained, and the settings with an adapter's own filled in."""
+    blueprint = source.blueprint
+    if blueprint.lora is not None:
+        config = _adopt_adapter(config, blueprint.lora)
+        _check_adapter_modules(config, blueprint)
+        blueprint = blueprint.with_lora(replace(blueprint.lora, dropout=config.lora_dropout))
+    elif config.tuner_type == "lora":
+        blueprint = blueprint.with_lora(_new_adapter(config, blueprint))
+    blueprint = replace(blueprint, frozen=_frozen(config, blueprint))
+    _check_needs(config, blueprint)
+    return replace(source, blueprint=blueprint), config
+
+
+def training_options(config: Config, blueprint: Blueprint) -> TrainingOptions:
+    recompute_layers = 0
+    if config.recompute_granularity == "full":
+        is_block = config.recompute_method == "block"
+        recompute_layers = config.recompute_num_layers if is_block else len(blueprint.spec.layers)
+    losses = {_BALANCE_FIELDS[kind]: value for kind, value in config.balance_coefficients.items()}
+    losses |= {router.Z_LOSS: config.moe_z_loss_coeff, INDEXER_LOSS: config.dsa_indexer_loss_coeff}
+    return TrainingOptions(
+        attention_dropout=config.attention_dropout,
+        hidden_dropout=config.hidden_dropout,
+        recompute_activations=config.recompute_granularity == "selective",
+        recompute_layers=recompute_layers,
+        layer_losses={name: coefficient for name, coefficient in losses.items() if coefficient},
+        indexer_loss_is_sparse=config.dsa_indexer_use_sparse_loss,
+        # An adapter's files could not carry a changed bias.
+        expert_bias_rate=config.moe_router_bias_update_rate if blueprint.lora is None else 0.0,
+        records_routes=config.router_replay_mode == "R2",
+        mtp_detaches_embeddings=config.mtp_decoder_input_detach,
+        mtp_detaches_model=config.mtp_detach_heads or config.freeze_llm,
+    )
+
+
+def _frozen(config: Config, blueprint: Blueprint) -> tuple[str, ...]:
+    patterns = []
+    if not config.dsa_indexer_loss_coeff:  # nothing else would give it a gradient
+        patterns.append(r".*\.indexer\.")
+    if config.freeze_llm:
+        if not blueprint.spec.mtp_depth:
+            raise UserError("--freeze_llm true leaves nothing to train without --mtp_num_layers.")
+        if blueprint.lora is not None:
+            raise UserError("--freeze_llm true cannot go with LoRA. Merge any adapter first.")
+        patterns.append(f"(?!{re.escape(MTP)})")
+    return tuple(patterns)
+
+
+def _check_needs(config: Config, blueprint: Blueprint) -> None:
+    """Refuse the flags that this model has nothing for."""
+    has_experts = blueprint.spec.router is not None
+    has_bias = any(spec.is_buffer for spec in blueprint.parameters.values())
+    rate = config.moe_router_bias_update_rate
+    wants_bias = rate not in (0, Config.model_fields["moe_router_bias_update_rate"].default)
+    has_indexer = any(_INDEXER in name for name in blueprint.trained)
+    for flag, is_asked, is_possible, need in (
+        ("moe_aux_loss_coeff", config.balance_coefficients, has_experts, "a model with experts"),
+        ("moe_z_loss_coeff", config.moe_z_loss_coeff, has_experts, "a model with experts"),
+        ("router_replay_mode", config.router_replay_mode != "disabled", has_experts, "experts"),
+        ("moe_router_bias_update_rate", wants_bias, has_bias, "routers with an expert bias"),
+        ("moe_router_bias_update_rate", wants_bias, not blueprint.lora, "full training"),
+        (
+            "dsa_indexer_loss_coeff",
+            config.dsa_indexer_loss_coeff,
+            has_indexer,
+            "an indexer to train",
+        ),
+    ):
+        if is_asked and not is_possible:
+            raise UserError(f"--{flag} needs {need}, which this run lacks. Leave the flag out.")
+    if not blueprint.trained:
+        raise UserError("Nothing is left to train. Check --target_modules.")
+
+
+def _new_adapter(config: Config, blueprint: Blueprint) -> LoraPlan:
+    saved = match_saved(blueprint.modules, config.modules_to_save)
+    targets = match_targets(blueprint.linears, config.target_modules, config.target_regex)
+    if not config.dsa_indexer_loss_coeff:
+        targets = [link for link in targets if _INDEXER not in link.name]
+    if not (targets := [link for link in targets if link not in saved]):
+        raise UserError("No module is left for LoRA to adapt. Check --target_modules.")
+    return LoraPlan(
+        config.lora_rank,
+        config.lora_alpha,
+        config.use_rslora,
+        config.lora_dropout,
+        tuple(targets),
+        tuple(saved),
+    )
+
+
+def _adopt_adapter(config: Config, plan: LoraPlan) -> Config:
+    own = {
+        "tuner_type": "lora",
+        "lora_rank": plan.rank,
+        "lora_alpha": plan.alpha,
+        "use_rslora": plan.rslora,
+    }
+    for name in config.model_fields_set & own.keys():
+        if getattr(config, name) != own[name]:
+            raise UserError(
+                f"--{name} {spell(getattr(config, name))} differs from the adapter's "
+                f"{spell(own[name])}. Leave the flag out, or first merge the adapter with "
+                "`plait export --merge_lora true`."
+            )
+    return config.replace(**own)
+
+
+def _check_adapter_modules(config: Config, blueprint: Blueprint) -> None:
+    """Flags that choose modules cannot change an adapter that exists."""
+    plan = blueprint.lora
+    assert plan is not None
+    asked = _new_adapter(config, blueprint)
+    for flags, differs in (
+        (("target_modules", "target_regex"), asked.targets != plan.targets),
+        (("modules_to_save",), asked.saved != plan.saved),
+    ):
+        for flag in config.model_fields_set.intersection(flags):
+            if differs and getattr(config, flag) != Config.model_fields[flag].default:
+                raise UserError(f"--{flag} differs from the adapter's. Leave the flag out.")

@@ -1,0 +1,120 @@
+import pytest
+import torch
+
+from plait.models.initial import RandomWeights
+from plait.parallel.launch import start_ranks
+from plait.parallel.sharding import Init, ParameterSpec
+from tests.support.runs import curve, plait
+from tests.support.steps import ALONE, OBJECTIVE, assert_tensors_match, make_engine, random_samples
+
+STEPS = [
+    (4.0848, -6.8946, 2.9270),
+    (3.9505, -6.3029, 2.6377),
+    (3.7418, -5.5913, 2.3037),
+    (2.8769, -3.1427, 1.2046),
+    (2.8366, -3.0525, 1.2012),
+]
+SETTINGS = {"lr": 0.02, "weight_decay": 0.1, "clip_grad": 0}
+
+
+def made_up_gradients(engine, step):
+    parameters = engine.blueprint.parameters.items()
+    return RandomWeights({n: ParameterSpec(s.axes, Init(std=1)) for n, s in parameters}, step)
+
+
+def changes_after_two_steps(world, model, settings):
+    """On gradients that are the same everywhere, since orthogonalising magnifies rounding."""
+    engine = make_engine(model, world, **SETTINGS | settings)
+
+    def weights():
+        shapes = engine.blueprint.shapes
+        return {
+            name: engine.store.whole(name, shapes[name])
+            for name in sorted(engine.blueprint.trained)
+        }
+
+    before = weights()
+    for step in range(2):
+        engine.forward_backward(random_samples(0, [5]), OBJECTIVE)
+        list(engine.gradients())  # completes them, so that the made-up ones are final
+        for shard in engine.store.trained:
+            if shard.value.numel():
+                shard.grad.copy_(made_up_gradients(engine, step).read(shard.name, shard.box))
+        engine.optim_step()
+    return {name: weight - before[name] for name, weight in weights().items()}
+
+
+def orthogonalised(matrix):
+    """By what the iteration does to the singular values."""
+    left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
+    values = values / values.norm()
+    for a, b, c in STEPS:
+        values = a * values + b * values**3 + c * values**5
+    return (left * values @ right).float() * max(matrix.shape) ** 0.5
+
+
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_muon_takes_the_matrices_and_adam_the_rest(tiny, nesterov):
+    model = tiny("qwen2_moe")
+    expected = changes_after_two_steps(ALONE, model, {})
+    engine = make_engine(model)
+    for shard in engine.store.trained:
+        if shard.value.ndim == 1 or shard.name in ("embedding.weight", "head.weight"):
+            continue
+        weight, momentum = shard.value.clone(), 0
+        for step in range(2):
+            gradient = made_up_gradients(engine, step).read(shard.name, shard.box)
+            momentum = 0.9 * momentum + gradient
+            direction = gradient + 0.9 * momentum if nesterov else momentum
+            matrices = direction.view(-1, *direction.shape[-2:])  # one for each expert
+            update = torch.stack([orthogonalised(matrix) for matrix in matrices]).view_as(weight)
+            weight = weight * (1 - 0.02 * 0.1) - 0.02 * update
+        expected[shard.name] = weight - shard.value
+    settings = {"optimizer": "muon", "muon_use_nesterov": nesterov}
+    assert_tensors_match(changes_after_two_steps(ALONE, model, settings), expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "settings"),
+    [
+        (
+            4,
+            {"optimizer": "muon", "tensor_model_parallel_size": 4, "expert_model_parallel_size": 2},
+        ),
+        (3, {"optimizer": "dist_muon", "tuner_type": "lora", "lora_rank": 2}),
+        (
+            4,
+            {
+                "optimizer": "dist_muon",
+                "expert_model_parallel_size": 2,
+                "pipeline_model_parallel_size": 2,
+            },
+        ),
+        (
+            6,
+            {
+                "optimizer": "dist_muon",
+                "tensor_model_parallel_size": 2,
+                "expert_model_parallel_size": 2,
+            },
+        ),
+    ],
+)
+def test_the_update_is_the_same_on_every_layout(tiny, ranks, settings):
+    alone = {name: value for name, value in settings.items() if "parallel" not in name}
+    expected = changes_after_two_steps(ALONE, tiny("qwen2_moe"), alone | {"optimizer": "muon"})
+    actual = start_ranks(changes_after_two_steps, ranks, tiny("qwen2_moe"), settings)[0]
+    assert_tensors_match(actual, expected)
+
+
+def test_a_run_learns_and_resumes(run, tmp_path):
+    run |= {"optimizer": "muon", "lr": 5e-3, "save_steps": 3}
+    assert plait("sft", **run) == 0
+    losses = curve(run["output_dir"])
+    assert losses[-1] < 0.8 * losses[0]
+    again = {
+        "output_dir": tmp_path / "again",
+        "resume_from_checkpoint": run["output_dir"] / "checkpoint-3",
+    }
+    assert plait("sft", **run | again) == 0
+    assert curve(tmp_path / "again") == losses[3:]
