@@ -8,6 +8,8 @@ from typing import Any
 
 from plait.checkpoint import fp8, hub, mtp, peft
 from plait.checkpoint.files import read_json
+from plait.checkpoint.megatron.folder import is_checkpoint as is_megatron
+from plait.checkpoint.megatron.reading import MegatronModel, open_checkpoint
 from plait.checkpoint.weights import (
     WEIGHT_FILES,
     LinkedTensors,
@@ -42,10 +44,13 @@ class ModelSource:
     base: LinkedTensors | None
     adapter: peft.Adapter | None = None
     heads: LinkedTensors | None = None  # the MTP heads that are not new
+    megatron: MegatronModel | None = None  # if the weights are not those that `name` refers to
 
     @property
     def tuned_folder(self) -> Path:
-        """The adapter's folder, or else the model's."""
+        """The adapter's folder, or else that of the model's weights."""
+        if self.megatron and not self.adapter:
+            return self.megatron.path
         return self.adapter.folder if self.adapter else self.side_files["config.json"].parent
 
     @property
@@ -94,7 +99,7 @@ def open_model(settings: ModelSettings, *, with_weights: bool = True) -> ModelSo
     elif settings.adapters:
         adapter = _open_adapter("--adapters", settings.adapters[0], None)
 
-    source = _open_base(name, revision, folder, with_weights)
+    source = _open_base(name, revision, folder, with_weights, settings.mcore_model)
     if adapter is not None:
         source = _with_adapter(source, adapter)
     source = _with_mtp(source, settings)
@@ -123,18 +128,28 @@ def _base_of(adapter: peft.Adapter) -> tuple[str, str | None]:
     return name, adapter.config.get("revision")
 
 
-def _open_base(name: str, revision: str | None, path: Path, with_weights: bool) -> ModelSource:
+def _open_base(
+    name: str, revision: str | None, path: Path, with_weights: bool, mcore_model: str | None
+) -> ModelSource:
     folder, config_path = (path.parent, path) if path.is_file() else (path, path / "config.json")
     if not config_path.exists():
         checkpoints = sorted(folder.glob("checkpoint-*"), key=lambda path: path.stat().st_mtime)
         hint = f" Did you mean {checkpoints[-1]}?" if checkpoints else ""
+        hint = " Give a Megatron checkpoint as --mcore_model." if is_megatron(folder) else hint
         raise UserError(f"--model {name} has no config.json.{hint}")
     if config_path.suffix != ".json":
         raise UserError(f"--model {name}: expected a model's folder, or a config.json.")
     config = read_json(config_path)
     blueprint = _translate(config, config_path)
 
-    stored = _fetch_weights(name, revision, folder) if with_weights and path.is_dir() else None
+    stored, megatron = None, None
+    if with_weights and mcore_model is not None:
+        megatron = open_checkpoint(Path(mcore_model).expanduser(), blueprint, config)
+        stored = megatron.stored
+    elif with_weights and path.is_dir():
+        stored = _fetch_weights(name, revision, folder)
+        if stored is None and is_megatron(folder):
+            raise UserError(f"--model {name} has Megatron's weights: add --mcore_model {name}.")
     if stored is None:
         tensors, shapes = blueprint.distinct_tensors, blueprint.shapes
         links = [link for tensor in tensors for link in blueprint.family.in_files(tensor, shapes)]
@@ -156,6 +171,7 @@ def _open_base(name: str, revision: str | None, path: Path, with_weights: bool) 
         stored=stored or {},
         links=links,
         base=None if stored is None else LinkedTensors(stored, links, blueprint.shapes),
+        megatron=megatron,
     )
 
 

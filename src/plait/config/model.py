@@ -1,7 +1,7 @@
 """Flags that choose the model, and what of it is trained."""
 
 import re
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
@@ -21,6 +21,11 @@ class ModelSettings(Settings):
     model_revision: str | None = setting(
         None, "the hub branch, tag or commit of --model", defines_run=False
     )
+    mcore_model: PathText | None = setting(
+        None,
+        "a Megatron torch_dist checkpoint, whose weights take the place of --model's",
+        defines_run=False,
+    )
     tokenizer: PathText | None = setting(
         None, "a hub name or folder with a tokenizer, in place of the model's", defines_run=False
     )
@@ -35,6 +40,21 @@ class ModelSettings(Settings):
     trust_remote_code: bool = setting(
         False, "run the tokenizer code that comes with the model", defines_run=False
     )
+
+    @model_validator(mode="after")
+    def _check_mcore_model(self) -> Self:
+        if self.mcore_model is not None and getattr(self, "from_scratch", False):
+            raise ValueError("Give --mcore_model or --from_scratch true, not both.")
+        if self.mcore_model is not None and getattr(self, "finetune", None) is False:
+            raise ValueError(
+                "--finetune false cannot continue Megatron's run: Plait reads only the weights of "
+                "--mcore_model. Leave --finetune out."
+            )
+        return self
+
+    def replace(self, **changes: Any) -> Self:
+        """Another model comes with its own weights."""
+        return super().replace(**({"mcore_model": None} if "model" in changes else {}) | changes)
 
 
 class TuningSettings(Settings):

@@ -1,0 +1,1 @@
+"""Megatron's `torch_dist` checkpoints, read and written without megatron-core."""
