@@ -101,8 +101,14 @@ def run_trl(options, folder, peer):
         report_to="none",
         **PEERS[peer](options.batch),
     )
-    targets = "all-linear" if options.target_modules == ["all-linear"] else options.target_modules
-    lora = LoraConfig(r=LORA["rank"], lora_alpha=LORA["alpha"], target_modules=targets)
+    experts = [name for name in options.target_modules if name.startswith("experts.")]
+    modules = [name for name in options.target_modules if name not in experts]
+    lora = LoraConfig(
+        r=LORA["rank"],
+        lora_alpha=LORA["alpha"],
+        target_modules="all-linear" if modules == ["all-linear"] else modules,
+        target_parameters=experts or None,
+    )
     rows = [{"prompt": turns[:1], "completion": turns[1:]} for turns in conversations(options)]
     trainer = SFTTrainer(
         options.model,
@@ -158,7 +164,12 @@ def main():
     parser.add_argument("rows", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tuner", choices=["full", "lora"], default="full")
-    parser.add_argument("--target_modules", nargs="+", default=["all-linear"])
+    parser.add_argument(
+        "--target_modules",
+        nargs="+",
+        default=["all-linear"],
+        help="for a model with experts, name each: q_proj ... experts.gate_up_proj experts.down_proj",
+    )
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=["best"])
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--steps", type=int, default=4)

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from peft import PeftModel
@@ -10,8 +12,8 @@ from safetensors.torch import save_file
 
 from tests.models.test_lora import assert_same_logits, save_peft_adapter
 from tests.support.models import MOE_FAMILIES, load_reference, save_model
-from tests.support.runs import curve, plait, read_log, read_weights
-from tests.support.steps import assert_tensors_match, make_engine
+from tests.support.runs import curve, plait, read_log, read_weights, write_rows
+from tests.support.steps import assert_tensors_match, example_of, loss_and_gradients, make_engine
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 EP2 = {"nproc_per_node": 2, "expert_model_parallel_size": 2}
@@ -154,6 +156,41 @@ def test_every_loss_is_logged_and_evaluation_disturbs_none(tiny, run, val_file, 
         "eval_loss",
         "eval_targets",
     }
+
+
+@pytest.mark.parametrize("flags", [{}, EP2 | {"context_parallel_size": 2}, {"streaming": True}])
+def test_routes_that_come_with_the_data(tiny, run, val_file, tmp_path, flags):
+    random = np.random.default_rng(0)
+    examples = [example_of(random.integers(200, size=n), np.ones(n)) for n in (9, 30, 14)]
+    examples = [
+        replace(e, routes=random.random((len(e), 4, 4)).argsort()[..., :2]) for e in examples
+    ]
+    # As from a rollout, the last token has no route.
+    rows = [
+        {"input_ids": e.tokens.tolist(), "routed_experts": e.routes[:-1].tolist()} for e in examples
+    ]
+    run |= {"model": tiny("mixtral"), "dataset": write_rows(tmp_path / "rows.jsonl", rows)}
+    run |= {"router_replay_mode": "R3", "packing": True, "train_iters": 1, "val_dataset": val_file}
+    assert plait("sft", **run | flags) == 0
+    loss, _ = loss_and_gradients(make_engine(tiny("mixtral")), [(e,) for e in examples])
+    assert curve(run["output_dir"]) == [pytest.approx(loss, rel=1e-5)]
+
+
+@pytest.mark.parametrize(
+    ("routes", "message"),
+    [
+        (None, "rows.jsonl:1: --router_replay_mode R3 needs"),
+        ([[[0, 1]] * 3] * 2, "rows.jsonl:1: `routed_experts` must be whole numbers of the shape"),
+        ([[[0, 4]] * 4] * 2, "rows.jsonl:1: `routed_experts` must name experts from 0 to 3"),
+    ],
+)
+def test_bad_routes_are_named_by_row(tiny, run, tmp_path, capsys, routes, message):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": [5, 6], "routed_experts": routes}])
+    assert (
+        plait("sft", **run | {"model": tiny("mixtral"), "dataset": rows}, router_replay_mode="R3")
+        == 2
+    )
+    assert message in capsys.readouterr().err
 
 
 def test_verify_a_tiny_copy(tiny, run):

@@ -48,6 +48,8 @@ def cache_folder() -> Path:
 def load_tokenised(
     source: Source, encoder: Encoder, settings: DataSettings, show_progress: bool
 ) -> Tokenised:
+    if source.is_indexed and encoder.route_shape:
+        raise UserError(f"{source.spec} holds no routes for --router_replay_mode R3.")
     key: list[object] = [_code_version(), source.version()]
     if not source.is_indexed:
         key += [encoder.identity, encoder.vocab_size, settings.strict]
@@ -69,7 +71,8 @@ def load_tokenised(
             corpus = read_indexed(source.files[0])
         else:
             arrays = facts["dtypes"].items()
-            corpus = Corpus(**{name: map_array(folder / name, dtype) for name, dtype in arrays})
+            mapped: dict[str, Any] = {name: map_array(folder / name, kind) for name, kind in arrays}
+            corpus = Corpus(**mapped, route_shape=encoder.route_shape)
     except OSError as error:
         raise UserError(
             f"Cannot use the token cache in {folder.parent}: {error.strerror or error}. "
@@ -86,7 +89,9 @@ def digest_of(value: object) -> str:
 def _code_version() -> str:
     """Tokens depend on the code that reads and renders rows, too."""
     package = Path(__file__).parent
-    names = "cache conversation corpus encode readers/* records render rows supervision template"
+    names = (
+        "cache conversation corpus encode readers/* records render routes rows supervision template"
+    )
     files = sorted(path for name in names.split() for path in package.glob(f"{name}.py"))
     code = [path.read_text(encoding="utf-8") for path in files]
     return digest_of([code, *map(version, ("plait", "transformers", "tokenizers"))])
@@ -154,7 +159,7 @@ def _write_corpus(
     draft: Path, source: Source, encoder: Encoder, processes: int, report: Report
 ) -> dict[str, Any]:
     small = max(encoder.vocab_size, len(encoder.tokenizer)) <= 1 << 16
-    dtypes = {"tokens": "<u2" if small else "<i4", "span_weights": "<f4"}
+    dtypes = {"tokens": "<u2" if small else "<i4", "span_weights": "<f4", "routes": "<i2"}
     dtypes |= dict.fromkeys(_POSITIONS, "<i8")
     digests = {name: hashlib.sha256() for name in dtypes}
     total, rows, tokens = Tally(), 0, 0

@@ -54,6 +54,8 @@ class Corpus:
     span_starts: Positions  # [spans] ascending
     span_stops: Positions  # [spans]
     span_weights: NDArray[np.float32]  # [spans] none is 0
+    routes: NDArray[np.int16] = field(default_factory=lambda: np.zeros(0, np.int16))  # or none
+    route_shape: tuple[int, int] | None = None  # of each token's part of the flat `routes`
 
     def documents(self) -> Positions:
         """Every document, as a piece: [documents, 3].
@@ -84,4 +86,5 @@ class Corpus:
         for span in range(after, self.span_starts.searchsorted(reach)):
             low, high = max(self.span_starts[span], first), min(self.span_stops[span], reach)
             weights[low - first : high - first] = self.span_weights[span]
-        return Example(tokens[: stop - start], targets, weights, source)
+        routes = self.route_shape and self.routes.reshape(-1, *self.route_shape)[start:stop]
+        return Example(tokens[: stop - start], targets, weights, source, routes)

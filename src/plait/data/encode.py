@@ -6,7 +6,7 @@ import datetime
 import hashlib
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from plait.data.conversation import Conversation
 from plait.data.corpus import Corpus, Tally
 from plait.data.records import BadRow, ContentError, Passage, Record, is_valid_text
 from plait.data.render import render
+from plait.data.routes import RouteShape
 from plait.data.rows import Row, Tokens, checked_renames, read_row
 from plait.data.supervision import WeightedSpan, has_empty_answer, learnt_spans
 from plait.data.template import ChatTemplate, shared_length
@@ -58,7 +59,10 @@ class Encoder:
         tokenizer: PreTrainedTokenizerBase,
         vocab_size: int,
         today: datetime.date,
+        routes: RouteShape | None = None,
     ) -> None:
+        self._routes = routes
+        self.route_shape = routes and (routes.layers, routes.top_k)
         self.tokenizer, self.vocab_size, self._today = tokenizer, vocab_size, today
         self._renames = checked_renames(settings.columns)
         self._strict, self._system = settings.strict, settings.system
@@ -75,7 +79,7 @@ class Encoder:
         rules = self._backend.to_str() if self._backend else sorted(tokenizer.get_vocab().items())
         parts = [rules, type(tokenizer).__name__, sorted(tokenizer.special_tokens_map.items())]
         parts += [self._opening, template, "strftime_now" in template and self._today]
-        parts += [self._renames, self._system, self._loss_scale]
+        parts += [self._renames, self._system, self._loss_scale, self._routes]
         return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()
 
     @cached_property
@@ -120,6 +124,7 @@ class Encoder:
             if not isinstance(row, Passage) or row.last:
                 ends.append(len(tokens))
 
+        routes = [row.routes.ravel() for row in rows if self._routes and isinstance(row, Tokens)]
         table = np.array(spans, np.float64).reshape(-1, 3)
         corpus = Corpus(
             np.array(tokens, np.int32),
@@ -127,6 +132,8 @@ class Encoder:
             table[:, 0].astype(np.int64),
             table[:, 1].astype(np.int64),
             table[:, 2].astype(np.float32),
+            np.concatenate([np.zeros(0, np.int16), *routes]),
+            self.route_shape,
         )
         tally.largest_id = int(corpus.tokens.max(initial=0))
         return corpus, tally
@@ -142,6 +149,13 @@ class Encoder:
         row, found = read_row(record, self._renames)
         self._check(row, kind)
         prepared, notes = self._render(row) if isinstance(row, Conversation) else (row, [])
+        if self._routes is not None:
+            given, tokens = (row.routes, len(row.ids)) if isinstance(row, Tokens) else (None, 0)
+            routes = self._routes.checked(given, tokens)
+            assert isinstance(prepared, Tokens)
+            prepared = replace(prepared, routes=routes)
+        elif isinstance(row, Tokens) and row.routes is not None:
+            notes = ["`routed_experts` is replayed only in training with --router_replay_mode R3"]
         if not isinstance(prepared, Tokens) and not is_valid_text(prepared.text):
             raise BadRow("the text is not valid UTF-8, or has half of a \\u escape pair")
         if not isinstance(row, Passage) or row.first:

@@ -28,6 +28,7 @@ from plait.data.report import (
     show_example,
     warning,
 )
+from plait.data.routes import RouteShape
 from plait.data.rows import column_name
 from plait.data.samples import Sampler, Samples
 from plait.data.schedule import Batch, Cursor, Schedule
@@ -131,17 +132,19 @@ def prepare_data(
     today: datetime.date,
     train: bool = True,
     show_progress: bool = True,
+    routes: RouteShape | None = None,
 ) -> Data:
     """Check, tokenise and order the data. Any number of processes may call this at once.
 
     With `train` false there is only validation data: --val_dataset, or else the held-out part of
     --dataset, or else all of it. `today` is the date that chat templates see.
+    With `routes`, each training row must bring its own.
     """
     if not config.dataset and (train or not config.val_dataset):
         flag = "--dataset" if train else "--val_dataset"
         raise UserError(f"{flag} is required: a file, a folder, a glob or a hub data set.")
     max_length = config.max_length or min(_DEFAULT_MAX_LENGTH, max_positions)
-    encoder = Encoder(config, tokenizer, vocab_size, today)
+    encoder = Encoder(config, tokenizer, vocab_size, today, routes)
     loader = _Loader(config, encoder, Sampler(config, max_length, config.seed), show_progress)
 
     # Every name is checked before any file is tokenised.
@@ -156,6 +159,7 @@ def prepare_data(
         schedule = (
             loader.stream(sources, config) if config.streaming else loader.load(sources, config)
         )
+    loader.encoder = Encoder(config, tokenizer, vocab_size, today) if routes else encoder
     for index, source in enumerate(val_sources if train or val_sources else sources):
         loader.add_validation(source, index, config.held_out_share)
     fingerprint = digest_of([max_length, loader.contents])[:32]
@@ -170,7 +174,7 @@ class _Loader:
     def __init__(
         self, config: Config | EvalConfig, encoder: Encoder, sampler: Sampler, show_progress: bool
     ) -> None:
-        self._config, self._encoder, self._sampler = config, encoder, sampler
+        self._config, self.encoder, self._sampler = config, encoder, sampler
         self._show_progress = show_progress
         self.training: list[Account] = []
         self.validation: list[Account] = []
@@ -195,9 +199,9 @@ class _Loader:
                 raise UserError(
                     f"{source.spec}#{source.rows}: a streamed text file has no rows to count."
                 )
-            streams.append(Stream(source, index, self._encoder, self._sampler, config))
+            streams.append(Stream(source, index, self.encoder, self._sampler, config))
             self.training.append(streams[-1].account)
-            self.contents.append([source.content_digest(), self._encoder.identity, source.rows])
+            self.contents.append([source.content_digest(), self.encoder.identity, source.rows])
         return StreamSchedule(streams, config)
 
     def add_training(self, source: Source, index: int) -> Samples:
@@ -225,8 +229,8 @@ class _Loader:
         self.validation.append(self._checked(Account(source, found.tally, scored.counts, scored)))
 
     def _rows(self, source: Source, share: float) -> tuple[Tokenised, Positions, Positions]:
-        found = load_tokenised(source, self._encoder, self._config, self._show_progress)
-        check_vocabulary(source, found.tally, self._encoder.vocab_size)
+        found = load_tokenised(source, self.encoder, self._config, self._show_progress)
+        check_vocabulary(source, found.tally, self.encoder.vocab_size)
         by_window = source.is_plain_text
         return found, *self._sampler.choose_rows(found.corpus, source.rows, share, by_window)
 

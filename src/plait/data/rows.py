@@ -33,7 +33,7 @@ _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 KNOWN_COLUMNS = frozenset(
     (*_TURNS, *_QUERIES, *_CONTEXTS, *_RESPONSES, *_TEXTS, *_SYSTEMS, *_TOOLS, *_MASKS)
-) | {"instruction", "history", "input_ids", "labels", "attention_mask"}
+) | {"instruction", "history", "input_ids", "labels", "attention_mask", "routed_experts"}
 _IGNORED_LABEL = -100
 
 
@@ -41,6 +41,7 @@ _IGNORED_LABEL = -100
 class Tokens:
     ids: NDArray[np.int64]
     weights: NDArray[np.float64]  # of each token as a target
+    routes: Any = None  # as the row gives them; only --router_replay_mode R3 reads them
 
 
 Row = Conversation | Passage | Tokens
@@ -117,6 +118,7 @@ def _detect(keys: tuple[str, ...], renames: tuple[tuple[str, str], ...]) -> Form
     set_aside = {column_name(old) for old, new in renames if new == "_"}
     if ids := one_of("input_ids"):
         masks = {"labels": one_of("labels"), "real": one_of("attention_mask")}
+        masks["routes"] = one_of("routed_experts")
         return format_of("token ids", _read_tokens, ids=ids, mask=one_of(*_MASKS), **masks)
 
     shared = {"system": one_of(*_SYSTEMS), "tools": one_of(*_TOOLS)}
@@ -238,7 +240,7 @@ def _read_tokens(row: dict[str, Any]) -> Row:
         )
     if not np.all((weights >= 0) & (weights < 1e30)):
         raise BadRow("the loss mask must hold numbers from 0 up")
-    return Tokens(ids, weights)
+    return Tokens(ids, weights, row.get("routes"))
 
 
 def _numbers(value: Any, what: str, *, whole: bool = False, length: int | None = None) -> Any:

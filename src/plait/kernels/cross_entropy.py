@@ -52,7 +52,7 @@ def cross_entropy(
 
 
 def default_chunk_tokens(vocabulary: int, device: torch.device) -> int:
-    return max(_CHUNK_LOGITS[device.type] // vocabulary, 64)
+    return max(_CHUNK_LOGITS[device.type] // vocabulary // 64, 1) * 64
 
 
 class _CrossEntropy(torch.autograd.Function):

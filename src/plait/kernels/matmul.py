@@ -27,32 +27,41 @@ def _onednn_beats_blas() -> bool:
     )
 
 
-def _suits_onednn(left: Tensor, right: Tensor) -> bool:
+def _suits_onednn(rows: Tensor, outputs: int) -> bool:
     return (
-        left.is_cpu
-        and left.dtype == torch.float32
-        and left.numel() * len(right) >= _ONEDNN_MIN_WORK
+        rows.is_cpu
+        and rows.dtype == torch.float32
+        and rows.numel() * outputs >= _ONEDNN_MIN_WORK
         and _onednn_beats_blas()
     )
 
 
-def onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def _onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     # oneDNN has fast kernels for row-major and column-major operands only.
     if not right.t().is_contiguous():
         right = right.contiguous()
     return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
 
 
-def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """[m, k] times the transpose of [n, k], for use where autograd is off."""
-    if _suits_onednn(left, right):
-        return onednn_product(left, right, bias)
-    return F.linear(left, right, bias)
+def _with_round_length(rows: Tensor) -> Tensor:
+    """oneDNN compiles and keeps a kernel for each shape, so token counts must not all differ."""
+    step = max(16, 1 << max(len(rows).bit_length() - 5, 0))
+    spare = -len(rows) % step
+    return torch.cat([rows, rows.new_zeros(spare, rows.shape[1])]) if spare else rows
+
+
+def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
+    """[tokens, in] and [out, in] give [tokens, out]. For use where autograd is off."""
+    if _suits_onednn(rows, len(matrix)):
+        return _onednn_product(_with_round_length(rows), matrix, bias)[: len(rows)]
+    return F.linear(rows, matrix, bias)
 
 
 def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
     """[tokens, out] and [tokens, in] give [out, in]."""
-    return product(output_grad.t(), inputs.t())
+    if _suits_onednn(inputs, output_grad.shape[1]):
+        return _onednn_product(_with_round_length(output_grad).t(), _with_round_length(inputs).t())
+    return output_grad.t() @ inputs
 
 
 def plain_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -67,7 +76,7 @@ def linear(
     With `postponed`, the backward pass only queues the weight's gradient there. Running the
     queued call adds it to `weight.grad`.
     """
-    if postponed is None and not _suits_onednn(inputs, weight):
+    if postponed is None and not _suits_onednn(inputs, len(weight)):
         return F.linear(inputs, weight, bias)
     return _Linear.apply(inputs, weight, bias, postponed)
 

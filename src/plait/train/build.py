@@ -9,6 +9,7 @@ from plait.checkpoint.source import ModelSource
 from plait.config import Config, EvalConfig
 from plait.config.model import ModelSettings
 from plait.data import Data, load_tokenizer, prepare_data
+from plait.data.routes import RouteShape
 from plait.errors import UserError
 from plait.models.blueprint import Blueprint
 from plait.objectives.language_model import LanguageModelObjective
@@ -44,6 +45,10 @@ def open_data(
             f"--max_length {config.max_length} is more than the {spec.max_positions} positions "
             "that this model has."
         )
+    routes = None
+    if spec.router is not None and getattr(config, "router_replay_mode", None) == "R3":
+        sparse = tuple(spec.expert_layers)
+        routes = RouteShape(len(spec.layers), spec.router.top_k, spec.router.experts, sparse)
     return prepare_data(
         config,
         tokenizer,
@@ -52,6 +57,7 @@ def open_data(
         today=today,
         train=isinstance(config, Config),
         show_progress=world.is_main,
+        routes=routes,
     )
 
 
