@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from plait.checkpoint import peft, side_files
 from plait.checkpoint.files import Checksums, PendingTensor, in_files, write_json, write_tensors
@@ -13,7 +12,7 @@ from plait.checkpoint.source import ModelSource
 from plait.checkpoint.weights import WEIGHT_FILES
 from plait.models.names import Link
 from plait.parallel.collectives import Group
-from plait.parallel.sharding import TensorSource, whole
+from plait.parallel.sharding import TensorSource
 
 _FLOATS = ("float32", "bfloat16", "float16")
 
@@ -78,21 +77,18 @@ class Exporter:
         return getattr(torch, self.dtype_name) if self.dtype_name else None
 
     def _dtype_of(self, link: Link) -> torch.dtype:
-        if self.source.base is not None:
+        if self.source.base is not None and self._dtype is None:
             stored = self.source.stored.get(link.name)
-            return self._dtype or (
-                stored.dtype if stored else self.source.base.dtype(link.parts[0])
-            )
+            return stored.dtype if stored else self.source.base.dtype(link.parts[0])
+        if self.source.blueprint.parameters[link.parts[0]].is_buffer:
+            return torch.float32  # an expert bias moves in steps too small for a narrower dtype
         named = self.source.config.get("dtype") or self.source.config.get("torch_dtype")
         return self._dtype or getattr(torch, named if named in _FLOATS else "float32")
 
     def _pending(self, link: Link, weights: TensorSource, dtype: torch.dtype) -> PendingTensor:
         shapes = self.source.blueprint.shapes
-
-        def fetch(part: str) -> Tensor:
-            return weights.read(part, whole(shapes[part]))
-
-        return PendingTensor(link.name, link.shape(shapes), dtype, partial(link.join, fetch))
+        read = partial(link.read, weights, shapes)
+        return PendingTensor(link.name, link.shape(shapes), dtype, read)
 
 
 def _name_files(files: list[list[PendingTensor]]) -> dict[str, list[PendingTensor]]:
