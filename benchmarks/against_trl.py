@@ -168,7 +168,7 @@ def main():
         "--target_modules",
         nargs="+",
         default=["all-linear"],
-        help="for a model with experts, name each: q_proj ... experts.gate_up_proj experts.down_proj",
+        help="with experts, name each: q_proj ... experts.gate_up_proj experts.down_proj",
     )
     parser.add_argument("--peers", nargs="*", choices=list(PEERS), default=["best"])
     parser.add_argument("--batch", type=int, default=8)

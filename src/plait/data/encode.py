@@ -62,7 +62,7 @@ class Encoder:
         routes: RouteShape | None = None,
     ) -> None:
         self._routes = routes
-        self.route_shape = routes and (routes.layers, routes.top_k)
+        self.route_shape = (routes.layers, routes.top_k) if routes else None
         self.tokenizer, self.vocab_size, self._today = tokenizer, vocab_size, today
         self._renames = checked_renames(settings.columns)
         self._strict, self._system = settings.strict, settings.system
