@@ -6,10 +6,11 @@ from pathlib import Path
 
 import torch
 
-from plait.checkpoint import peft, side_files
+from plait.checkpoint import mtp, peft, side_files
 from plait.checkpoint.files import Checksums, PendingTensor, in_files, write_json, write_tensors
 from plait.checkpoint.source import ModelSource
 from plait.checkpoint.weights import WEIGHT_FILES
+from plait.models.blueprint import MTP
 from plait.models.names import Link
 from plait.parallel.collectives import Group
 from plait.parallel.sharding import TensorSource
@@ -69,8 +70,11 @@ class Exporter:
         config = peft.adapter_config(source.blueprint, source.name, source.revision)
         write_json(folder / peft.CONFIG_FILE, config)
         side_files.write(folder, self._adapter_files)
-        path = folder / peft.WEIGHT_FILES[0]
-        return {path: write_tensors(path, tensors)}
+        files = {folder / peft.WEIGHT_FILES[0]: tensors}
+        if heads := [link for link in source.links if link.parts[0].startswith(MTP)]:
+            dtype = self._dtype or torch.float32
+            files[folder / mtp.ADAPTER_FILE] = [self._pending(h, weights, dtype) for h in heads]
+        return {path: write_tensors(path, content) for path, content in files.items()}
 
     @property
     def _dtype(self) -> torch.dtype | None:

@@ -1,8 +1,6 @@
 """`plait data`: show what training would see."""
 
 import datetime
-import io
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,10 +12,9 @@ from plait.errors import UserError
 def run(command: str, flags: Sequence[str]) -> int:
     config = read_settings(PreviewConfig, command, flags)
 
-    from rich.console import Console
-
     from plait.data import load_tokenizer, prepare_data
     from plait.data.preview import export_indexed, preview
+    from plait.terminal import say
 
     config_file, tokenizer_folder = _locate(config)
     vocab_size, max_positions = _sizes(config_file)
@@ -37,9 +34,7 @@ def run(command: str, flags: Sequence[str]) -> int:
     lines = list(preview(data, tokenizer, config.examples))
     if config.output_prefix is not None:
         lines += export_indexed(data, Path(config.output_prefix).expanduser(), vocab_size)
-    if isinstance(sys.stdout, io.TextIOWrapper):  # data may hold what the terminal cannot show
-        sys.stdout.reconfigure(errors="backslashreplace")
-    Console(highlight=False, soft_wrap=True).print(*lines, sep="\n")
+    say(*lines)
     return 0
 
 

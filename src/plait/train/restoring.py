@@ -8,8 +8,9 @@ import torch
 from plait.checkpoint import folders, peft
 from plait.checkpoint.pieces import Pieces
 from plait.checkpoint.source import ModelSource, open_model
+from plait.checkpoint.weights import LinkedTensors
 from plait.config import Config
-from plait.parallel.sharding import TensorSource
+from plait.parallel.sharding import FirstOf, TensorSource
 from plait.train.engine import Engine
 from plait.train.state import RunState
 
@@ -19,7 +20,10 @@ def trained_weights(checkpoint: Path, source: ModelSource, config: Config) -> Te
     if masters := Pieces(checkpoint / folders.RESUME_FOLDER, "weights"):
         return masters
     if source.blueprint.lora is not None:
-        return peft.Adapter.open(checkpoint).tensors(source.blueprint)
+        adapter = peft.Adapter.open(checkpoint)
+        links = [link for link in source.links if link.name in adapter.mtp_heads]
+        heads = LinkedTensors(adapter.mtp_heads, links, source.blueprint.shapes)
+        return FirstOf([adapter.tensors(source.blueprint), heads])
     exported = open_model(config.replace(model=checkpoint, model_revision=None, tokenizer=None))
     exported.require_weights()
     return exported.weights(config.seed)

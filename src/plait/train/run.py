@@ -15,12 +15,13 @@ from plait.data import Data, chat_template_to_export
 from plait.errors import Stopped, UserError
 from plait.optim.schedule import Schedule
 from plait.parallel.world import World
+from plait.terminal import note, say
 from plait.train import build, reporters, resuming, stopping
 from plait.train.allocator import keep_freed_memory
 from plait.train.best import check_metric
 from plait.train.loop import Loop
 from plait.train.placement import Placement, compute_dtype
-from plait.train.reporters.console import note, say, show_summary
+from plait.train.reporters.console import show_summary
 from plait.train.restoring import restore_optimizer, trained_weights
 from plait.train.saving import Saver
 from plait.train.state import Identity, RunState, check_same_run
@@ -111,6 +112,8 @@ def _train(world: World, config: Config, started: float, cleanup: ExitStack) -> 
         stop = Loop(world, config, engine, objective, data, state, saver, active, rules).run()
     assert saver.latest is not None
     if world.is_main:
+        if config.streaming:  # only now is it known how many rows were dropped
+            say(*data.counts())
         _say_how_it_ended(state, stop, saver.latest)
     return saver.latest if stop is None or stop.is_final else Stopped(stop.exit_code, saver.latest)
 

@@ -9,8 +9,8 @@ from plait.config import Config
 from plait.errors import Interrupted
 from plait.parallel.signals import Signals
 from plait.parallel.world import World
+from plait.terminal import note
 from plait.train.best import Best
-from plait.train.reporters.console import note
 
 
 @dataclass(frozen=True)

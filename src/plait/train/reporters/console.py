@@ -2,7 +2,6 @@
 
 import datetime
 import math
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -12,28 +11,10 @@ from rich.console import Console
 
 from plait.checkpoint.source import ModelSource
 from plait.data import Data
+from plait.terminal import open_console
 from plait.train.metrics import Record
 from plait.train.placement import Placement
 from plait.train.reporters.reporter import Reporter, StepReport
-
-
-class _Console(Console):
-    def on_broken_pipe(self) -> None:
-        """Ctrl-C also ends the `tee` in `plait sft | tee`, and the run has yet to save."""
-        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
-            os.dup2(nowhere.fileno(), self.file.fileno())
-
-
-def _console(stderr: bool = False) -> Console:
-    return _Console(highlight=False, markup=False, emoji=False, soft_wrap=True, stderr=stderr)
-
-
-def note(message: str) -> None:
-    _console(stderr=True).print(f"note: {message}")
-
-
-def say(message: str) -> None:
-    _console().print(message)
 
 
 def show_summary(
@@ -45,7 +26,7 @@ def show_summary(
     data: Data,
     notes: Sequence[str],
 ) -> None:
-    console = _console()
+    console = open_console()
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
     layout = f"{placement.layout}, {hardware}, {str(dtype).removeprefix('torch.')}"
     if len(placement.stages) > 1:
@@ -67,6 +48,8 @@ def _describe(name: str, source: ModelSource) -> Iterable[str]:
     yield line
     if source.base is None:
         yield "starting from RANDOM weights"
+    if new := source.new_heads:
+        yield f"MTP heads that start from random weights: {', '.join(map(str, new))}"
     if unused := source.unused_tensors:
         yield f"{len(unused)} unused tensors, such as {unused[0]}, are kept for the export"
 
@@ -79,7 +62,7 @@ def _count(number: int) -> str:
 
 
 def console_reporter(step: int, total_steps: int | None) -> Reporter:
-    console = _console()
+    console = open_console()
     kind = _Bar if console.is_terminal and not console.is_dumb_terminal else _Lines
     return kind(console, step, total_steps)
 
@@ -101,7 +84,9 @@ class _Events(Reporter):
 
     def on_log(self, record: Record) -> None:
         losses = [
-            f"{name} {_number(record[name], '.4f')}" for name in record if "eval_loss" in name
+            f"{name} {_number(record[name], '.4f')}"
+            for name in record
+            if name.startswith("eval_") and name != "eval_targets"
         ]
         if losses:
             self._console.print("  ".join([f"step {record['step']}", *losses]))
