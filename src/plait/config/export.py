@@ -17,4 +17,5 @@ class ExportSettings(Settings):
 
     output_dir: PathText = setting(..., "the folder to write, which must be new or empty")
     merge_lora: bool = setting(False, "merge the adapter into a copy of its base model")
+    to_mcore: bool = setting(False, "write a Megatron torch_dist checkpoint")
     max_shard_size: ByteSize = shard_size_setting()

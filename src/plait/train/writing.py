@@ -81,12 +81,12 @@ class Writer:
                 output_dir.prune(checkpoint, config.save_total_limit, [best, *self.in_use])
 
     def with_saved_base(self) -> "Writer":
-        """An adapter on random weights is of no use without them, so they are written too."""
+        """An adapter must name its base, so random weights and Megatron's are written too."""
         source = self.exporter.source
-        if source.base is not None or source.blueprint.lora is None:
+        if (source.base is not None and not source.megatron) or source.blueprint.lora is None:
             return self
         folder = Path(self.config.output_dir).resolve() / "base-model"
-        base = replace(source, blueprint=replace(source.blueprint, lora=None))
+        base = replace(source, blueprint=replace(source.blueprint, lora=None), adapter=None)
         with folders.appearing_whole(folder, self.world) as draft:
             replace(self.exporter, source=base).write_model(draft, base.weights(self.config.seed))
         renamed = replace(source, name=str(folder), revision=None)
