@@ -7,14 +7,39 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from plait.batch import Example
     from plait.config import Config
-    from plait.errors import UserError
+    from plait.errors import Stopped, UserError
+    from plait.models.families import register_family
+    from plait.objectives.tokens import TokenObjective
+    from plait.train.callbacks import Callback
+    from plait.train.session import Session
     from plait.train.trainer import Trainer
 
-__all__ = ["Config", "Trainer", "UserError"]
+__all__ = [
+    "Callback",
+    "Config",
+    "Example",
+    "Session",
+    "Stopped",
+    "TokenObjective",
+    "Trainer",
+    "UserError",
+    "register_family",
+]
 
 # Imported on first use, so that `plait --help` never waits for torch.
-_HOMES = {"Config": "plait.config", "Trainer": "plait.train.trainer", "UserError": "plait.errors"}
+_HOMES = {
+    "Callback": "plait.train.callbacks",
+    "Config": "plait.config",
+    "Example": "plait.batch",
+    "Session": "plait.train.session",
+    "Stopped": "plait.errors",
+    "TokenObjective": "plait.objectives.tokens",
+    "Trainer": "plait.train.trainer",
+    "UserError": "plait.errors",
+    "register_family": "plait.models.families",
+}
 
 
 def __getattr__(name: str) -> Any:

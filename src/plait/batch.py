@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from plait.errors import UserError
+
+if TYPE_CHECKING:  # the data package works without torch
     from torch import Tensor, device
 
 
@@ -20,6 +25,30 @@ class Example:
     weights: NDArray[np.float32]  # [length] each target's weight in the loss
     source: int = 0  # which data set it came from
     routes: NDArray[np.integer] | None = None  # [length, layers, top_k] experts to force
+    part: int = 0  # its place in a row of documents that are judged together
+    label: Any = None  # that row's, or what an objective noted of this document
+    values: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)  # [length], as targets
+
+    @classmethod
+    def of(cls, tokens: ArrayLike, weights: ArrayLike = 1.0, **values: ArrayLike) -> Example:
+        """A document whose tokens are learnt with these weights, 0 for a prompt's.
+
+        `weights` and each of `values` is one number, or one for each token. Nothing predicts the
+        first token, so its entries are not used.
+        """
+        ids = np.array(tokens, np.int64)
+        if ids.ndim != 1 or not len(ids):
+            raise UserError("An example needs a flat list of token ids.")
+
+        def shifted(name: str, given: ArrayLike) -> NDArray[np.float32]:
+            if np.shape(given) not in ((), ids.shape):
+                raise UserError(f"`{name}` needs one number, or one for each of {len(ids)} tokens.")
+            return np.append(np.broadcast_to(np.asarray(given), ids.shape)[1:], 0).astype(
+                np.float32
+            )
+
+        extra = {name: shifted(name, given) for name, given in values.items()}
+        return cls(ids, np.roll(ids, -1), shifted("weights", weights), values=extra)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -29,6 +58,12 @@ class Example:
 Sample = tuple[Example, ...]
 
 
+def rows_of(examples: Sequence[Example]) -> list[range]:
+    """The indices of each row's documents, which always share a micro-batch."""
+    starts = [index for index, example in enumerate(examples) if example.part == 0]
+    return [range(*edges) for edges in pairwise([*starts, len(examples)])]
+
+
 @dataclass(frozen=True)
 class Microbatch:
     """One rank's share of some documents, laid end to end on one token axis.
@@ -36,7 +71,8 @@ class Microbatch:
     `lengths` describes the whole stream. The tensors hold the tokens of this context-parallel rank.
     """
 
-    lengths: tuple[int, ...]
+    examples: tuple[Example, ...]
+    lengths: tuple[int, ...]  # theirs, and then the filler's
     tokens: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     documents: Tensor  # [tokens] index into `lengths`
@@ -44,10 +80,17 @@ class Microbatch:
     targets: Tensor  # [targets]
     weights: Tensor  # [targets]
     sources: Tensor  # [targets]
+    last: Tensor  # indices of the tokens here that end an example
     is_real: Tensor  # [tokens] false for filler, which no metric or balance loss counts
     routes: Tensor | None = None  # [tokens, layers, top_k]
     ahead: tuple[Microbatch, ...] = ()  # for MTP depth d, each document shifted left by d
     dropout_seed: int = 0
+
+    def target_places(self) -> Tensor:
+        """[targets] indices into the whole stream."""
+        lengths = self.positions.new_tensor(self.lengths)
+        starts = lengths.cumsum(0) - lengths
+        return (starts[self.documents] + self.positions)[self.supervised]
 
 
 @dataclass(frozen=True)
@@ -62,6 +105,19 @@ class Stat:
         import torch
 
         return cls(*torch.zeros(2, *shape, dtype=torch.float64, device=device))
+
+    @classmethod
+    def of(cls, values: Tensor) -> Stat:
+        values = values.detach().double()
+        return cls(values.sum(), values.new_full((), len(values)))
+
+    @classmethod
+    def by_index(cls, values: Tensor, indices: Tensor, size: int) -> Stat:
+        """A vector, to whose entries the values count."""
+        stat, values = cls.zeros(values.device, size), values.detach().double()
+        stat.total.index_add_(0, indices, values)
+        stat.weight.index_add_(0, indices, values.new_ones(len(values)))
+        return stat
 
     def __add__(self, other: Stat) -> Stat:
         return Stat(self.total + other.total, self.weight + other.weight)

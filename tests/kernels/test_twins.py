@@ -114,6 +114,12 @@ def test_cross_entropy(tokens, chunk_tokens, vocabulary):
         return cross_entropy.plain_cross_entropy(hidden, head, targets, weights)
 
     assert_twins(lambda *x: fast(*x)[0], lambda *x: plain(*x)[0], hidden, head)
+    assert_twins(
+        lambda *x: cross_entropy.log_probs(*x, targets, None, chunk_tokens),
+        lambda hidden, head: (hidden @ head.T).log_softmax(1)[torch.arange(tokens), targets],
+        hidden,
+        head,
+    )
     torch.testing.assert_close(fast(hidden, head)[1:], plain(hidden, head)[1:])
 
 

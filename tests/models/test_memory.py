@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.support.models import build_config
+from tests.support.models import build_config, build_tokenizer
 from tests.support.steps import OBJECTIVE, example_of, make_engine
 
 
@@ -54,6 +54,7 @@ def test_recomputing_some_layers_saves_some(tiny):
 def test_full_logits_never_exist(tmp_path):
     vocabulary, length = 60_000, 2000
     build_config("llama-tied", vocab_size=vocabulary).save_pretrained(tmp_path)
+    build_tokenizer().save_pretrained(tmp_path)
     assert peak_bytes(tmp_path, length) < 0.4 * vocabulary * length * 4
 
 

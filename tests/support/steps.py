@@ -1,6 +1,7 @@
 """Random samples, and one step's result from Plait's engine or from transformers."""
 
 import copy
+import datetime
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ from plait.parallel.collate import collate
 from plait.parallel.sharding import FirstOf, Init, ParameterSpec
 from plait.parallel.world import World
 from plait.train import build
-from plait.train.placement import Placement
 from tests.support.models import VOCAB_SIZE
 
 ALONE = World(torch.device("cpu"))
@@ -47,10 +47,12 @@ def random_samples(seed, lengths=(2, 31, 9, 57, 5, 18, 23)):
 def make_engine(model, world=ALONE, **settings):
     """A loaded engine. A new adapter's B is not zero, so that A gets a gradient at once."""
     config = Config(model=model, **settings)
-    source, config = build.choose_tuner(open_model(config), config)
-    blueprint = source.blueprint
-    placement = Placement.of(config, blueprint.spec, world.size)
-    engine = build.training_engine(world, blueprint, placement, config, Schedule("constant"))
+    setup = build.prepare(world, open_model(config), config, datetime.date.today())
+    source, blueprint = setup.source, setup.source.blueprint
+    schedule = Schedule("constant")
+    engine = build.training_engine(world, blueprint, setup.placement, setup.config, schedule)
+    build.add_reference(engine, setup)
+    engine.setup = setup
     factors = {
         name: ParameterSpec(spec.axes, Init(std=0.02))
         for name, spec in blueprint.parameters.items()

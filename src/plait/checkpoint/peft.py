@@ -124,7 +124,7 @@ def adapter_config(blueprint: Blueprint, base_name: str, revision: str | None) -
     experts = [link.name for link in plan.targets if link.is_experts]
     config = {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if blueprint.spec.head == "scores" else "CAUSAL_LM",
         "base_model_name_or_path": base_name,
         "revision": revision,
         "r": plan.rank,

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from plait.checkpoint import hub
+from plait.checkpoint import hub, reshaping
 from plait.checkpoint.files import json_bytes, read_bytes, read_json
 from plait.checkpoint.source import ModelSource
 
@@ -12,7 +12,7 @@ SideFiles = dict[str, bytes]
 
 
 def for_model(source: ModelSource, dtype_name: str | None, template: str | None) -> SideFiles:
-    files = _read(source.side_files, template)
+    files = _read(source.side_files, template) | source.added_files
     config_path = source.side_files["config.json"]
     if (config := _config(source, dtype_name)) != read_json(config_path):
         files["config.json"] = json_bytes(config)
@@ -23,7 +23,8 @@ def for_model(source: ModelSource, dtype_name: str | None, template: str | None)
 
 def for_adapter(source: ModelSource, template: str | None) -> SideFiles:
     paths = hub.matching_files(source.tokenizer_folder, hub.TOKENIZER_FILES)
-    return _read(paths, template) | _with_tokenizer_class(source.tokenizer_folder)
+    changes = {reshaping.ADAPTER_FILE: json_bytes(source.changes)} if source.changes else {}
+    return _read(paths, template) | _with_tokenizer_class(source.tokenizer_folder) | changes
 
 
 def write(folder: Path, files: SideFiles) -> None:

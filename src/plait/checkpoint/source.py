@@ -2,11 +2,13 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+import runpy
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from plait.checkpoint import fp8, hub, mtp, peft
+from plait.checkpoint import fp8, hub, mtp, peft, reshaping
 from plait.checkpoint.files import read_json
 from plait.checkpoint.megatron.folder import is_checkpoint as is_megatron
 from plait.checkpoint.megatron.reading import MegatronModel, open_checkpoint
@@ -45,6 +47,10 @@ class ModelSource:
     adapter: peft.Adapter | None = None
     heads: LinkedTensors | None = None  # the MTP heads that are not new
     megatron: MegatronModel | None = None  # if the weights are not those that `name` refers to
+    changes: dict[str, Any] = field(default_factory=dict)  # of `config`, from the base model's
+    added_files: dict[str, bytes] = field(default_factory=dict)  # to a whole model's export
+    has_new_tokens: bool = False
+    scratch: object = None  # keeps a temporary tokenizer folder alive
 
     @property
     def tuned_folder(self) -> Path:
@@ -84,6 +90,8 @@ class ModelSource:
 
 
 def open_model(settings: ModelSettings, *, with_weights: bool = True) -> ModelSource:
+    for plugin in settings.external_plugins:
+        _run_plugin(Path(plugin).expanduser().resolve())
     name, revision = settings.model, settings.model_revision
     if revision is not None and hub.is_local(name):
         raise UserError(f"--model_revision is for hub models, and {name} is on this machine.")
@@ -105,8 +113,15 @@ def open_model(settings: ModelSettings, *, with_weights: bool = True) -> ModelSo
     source = _with_mtp(source, settings)
     if settings.tokenizer is not None:
         patterns = ("config.json", *hub.TOKENIZER_FILES)
-        source = _with_tokenizer(source, hub.locate("--tokenizer", settings.tokenizer, patterns))
+        source = with_tokenizer(source, hub.locate("--tokenizer", settings.tokenizer, patterns))
     return source
+
+
+@cache
+def _run_plugin(path: Path) -> None:
+    if not path.is_file():
+        raise UserError(f"--external_plugins {path}: no such file.")
+    runpy.run_path(str(path))
 
 
 def _is_adapter(folder: Path) -> bool:
@@ -114,7 +129,13 @@ def _is_adapter(folder: Path) -> bool:
 
 
 def _open_adapter(flag: str, name: str, revision: str | None) -> peft.Adapter:
-    patterns = (peft.CONFIG_FILE, *peft.WEIGHT_FILES, mtp.ADAPTER_FILE, *hub.TOKENIZER_FILES)
+    patterns = (
+        peft.CONFIG_FILE,
+        *peft.WEIGHT_FILES,
+        mtp.ADAPTER_FILE,
+        reshaping.ADAPTER_FILE,
+        *hub.TOKENIZER_FILES,
+    )
     return peft.Adapter.open(hub.locate(flag, name, patterns, revision))
 
 
@@ -181,11 +202,13 @@ def _translate(config: dict[str, Any], path: Path) -> Blueprint:
     try:
         family = family_of(config.get("model_type"))
         fp8.block_shape(config)  # refuses other quantisations before anything is downloaded
+        adapted = family.adapt_config(json.loads(json.dumps(config)))
+        adapted["model_type"] = family.config_type
         try:
-            parsed = CONFIG_MAPPING[family.model_type].from_dict(json.loads(json.dumps(config)))
+            parsed = CONFIG_MAPPING[family.config_type].from_dict(adapted)
         except Exception as error:  # its validators raise many kinds
             raise UserError(f"transformers refuses it: {' '.join(str(error).split())}") from None
-        return Blueprint(family, family.translate(parsed))
+        return Blueprint(family, reshaping.with_head_of(family.translate(parsed), config))
     except UserError as error:
         raise UserError(f"{path}: {error}") from None
 
@@ -206,13 +229,15 @@ def _fetch_weights(name: str, revision: str | None, folder: Path) -> Stored | No
 
 def _with_adapter(source: ModelSource, adapter: peft.Adapter) -> ModelSource:
     source.require_weights()
+    if (path := adapter.folder / reshaping.ADAPTER_FILE).exists():
+        source = reshaping.changed(source, read_json(path))
     blueprint = adapter.fit(source.blueprint, dropout=0.0)
     adapter.tensors(blueprint)  # checks the shapes
     if source.blueprint.spec.tied and not blueprint.spec.tied:
         source = _untie(source, blueprint)
     source = replace(source, blueprint=blueprint, adapter=adapter)
     if (adapter.folder / "tokenizer_config.json").exists():
-        return _with_tokenizer(source, adapter.folder)
+        return with_tokenizer(source, adapter.folder)
     return source
 
 
@@ -255,7 +280,7 @@ def _with_mtp(source: ModelSource, settings: ModelSettings) -> ModelSource:
     return replace(source, blueprint=blueprint, config=config, links=links, heads=heads)
 
 
-def _with_tokenizer(source: ModelSource, folder: Path) -> ModelSource:
+def with_tokenizer(source: ModelSource, folder: Path) -> ModelSource:
     replaced = hub.matching_files(source.tokenizer_folder, hub.TOKENIZER_FILES)
     kept = {name: path for name, path in source.side_files.items() if name not in replaced}
     side_files = kept | hub.matching_files(folder, hub.TOKENIZER_FILES)

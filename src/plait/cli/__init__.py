@@ -11,6 +11,7 @@ from plait.errors import Interrupted, PlaitError, Stopped, UserError, did_you_me
 COMMANDS = {
     "sft": ("train", "fine-tune a model on conversations or instructions"),
     "pt": ("train", "pre-train a model on plain text"),
+    "dpo": ("train", "tune a model towards chosen answers and away from rejected ones"),
     "eval": ("evaluate", "measure the loss of a model or checkpoint on a data set"),
     "chat": ("chat", "talk to a model or checkpoint"),
     "export": ("export", "write a checkpoint as a plain model, or merge its adapter"),

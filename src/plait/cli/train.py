@@ -1,4 +1,4 @@
-"""`plait sft` and `plait pt`."""
+"""`plait sft`, `plait pt` and `plait dpo`."""
 
 from collections.abc import Sequence
 

@@ -13,11 +13,13 @@ from plait.config.model import ModelSettings, TuningSettings
 from plait.config.optimizer import OptimizerSettings
 from plait.config.output import OutputSettings
 from plait.config.steps import BatchSettings, DurationSettings
+from plait.config.task import TaskSettings
 
 
 class Config(
     ModelSettings,
     DataSettings,
+    TaskSettings,
     BatchSettings,
     DurationSettings,
     TuningSettings,
@@ -55,7 +57,9 @@ class Config(
         return super().run_definition() | {"lr": self.peak_lr}
 
 
-class EvalConfig(ModelSettings, DataSettings, BatchSettings, MtpSettings, LayoutSettings):
+class EvalConfig(
+    ModelSettings, DataSettings, TaskSettings, BatchSettings, MtpSettings, LayoutSettings
+):
     """The settings of `plait eval`."""
 
 

@@ -29,7 +29,9 @@ LossScale = Literal[
 class DataSettings(Settings):
     topic = "data"
 
-    stage: Literal["sft", "pt"] = setting("sft", "sft learns answers; pt learns every token")
+    stage: Literal["sft", "pt", "dpo"] = setting(
+        "sft", "sft learns answers; pt learns every token; dpo learns preferences"
+    )
     # A resumed run compares the data's fingerprint, so that the files may move.
     dataset: TextList = setting(
         [],

@@ -37,6 +37,9 @@ class ModelSettings(Settings):
         "the dtype of computation and of written weights; unset, a GPU computes in bfloat16, "
         "a CPU in float32, and weights are written in the source's dtype",
     )
+    external_plugins: TextList = setting(
+        [], "Python files to run first, such as one that registers a family", defines_run=False
+    )
     trust_remote_code: bool = setting(
         False, "run the tokenizer code that comes with the model", defines_run=False
     )

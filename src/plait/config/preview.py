@@ -22,4 +22,8 @@ class PreviewConfig(PreviewSettings, Config):
     def _check_output(self) -> Self:
         if self.output_prefix is not None and self.streaming:
             raise ValueError("--output_prefix needs every row: leave out --streaming.")
+        if self.output_prefix is not None and self.task != "causal_lm":
+            raise ValueError(
+                f"--output_prefix writes plain token streams, not rows for {self.task}."
+            )
         return self

@@ -29,7 +29,7 @@ from plait.data.sources import Source
 from plait.errors import UserError
 
 _CHUNK_ROWS = 1024
-_POSITIONS = ("ends", "span_starts", "span_stops")
+_POSITIONS = ("ends", "span_starts", "span_stops", "part_ends")
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ def cache_folder() -> Path:
 def load_tokenised(
     source: Source, encoder: Encoder, settings: DataSettings, show_progress: bool
 ) -> Tokenised:
+    if source.is_indexed and encoder.task != "causal_lm":
+        raise UserError(f"{source.spec} holds plain text, which {encoder.task} cannot learn from.")
     if source.is_indexed and encoder.route_shape:
         raise UserError(f"{source.spec} holds no routes for --router_replay_mode R3.")
     key: list[object] = [_code_version(), source.version()]
@@ -89,9 +91,7 @@ def digest_of(value: object) -> str:
 def _code_version() -> str:
     """Tokens depend on the code that reads and renders rows, too."""
     package = Path(__file__).parent
-    names = (
-        "cache conversation corpus encode readers/* records render routes rows supervision template"
-    )
+    names = "cache conversation corpus encode readers/* records render routes rows supervision t*"
     files = sorted(path for name in names.split() for path in package.glob(f"{name}.py"))
     code = [path.read_text(encoding="utf-8") for path in files]
     return digest_of([code, *map(version, ("plait", "transformers", "tokenizers"))])
@@ -159,15 +159,21 @@ def _write_corpus(
     draft: Path, source: Source, encoder: Encoder, processes: int, report: Report
 ) -> dict[str, Any]:
     small = max(encoder.vocab_size, len(encoder.tokenizer)) <= 1 << 16
-    dtypes = {"tokens": "<u2" if small else "<i4", "span_weights": "<f4", "routes": "<i2"}
-    dtypes |= dict.fromkeys(_POSITIONS, "<i8")
+    dtypes = {
+        "tokens": "<u2" if small else "<i4",
+        "span_weights": "<f4",
+        "routes": "<i2",
+        "labels": "u1",
+    }
+    dtypes |= dict.fromkeys((*_POSITIONS, "label_ends"), "<i8")
     digests = {name: hashlib.sha256() for name in dtypes}
     total, rows, tokens = Tally(), 0, 0
     with ExitStack() as stack:
         files = {name: stack.enter_context((draft / name).open("wb")) for name in dtypes}
         for corpus, tally in _encode_all(source, encoder, processes):
+            offsets = dict.fromkeys(_POSITIONS, tokens) | {"label_ends": files["labels"].tell()}
             for name, dtype in dtypes.items():
-                array = getattr(corpus, name) + (tokens if name in _POSITIONS else 0)
+                array = getattr(corpus, name) + offsets.get(name, 0)
                 files[name].write(array.astype(dtype).data)
                 digests[name].update(array.data)
             total.add(tally)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
-from dataclasses import dataclass, field
-from itertools import islice
+from dataclasses import dataclass, field, replace
+from itertools import islice, pairwise
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,18 @@ class Tally:
     notes: Counter[str] = field(default_factory=Counter)  # how many rows each one is about
     bad_rows: int = 0
     first_errors: list[str] = field(default_factory=list)
+    # As JSON. Each name or whole number is listed, and one example of each other kind of label.
+    labels: list[str] = field(default_factory=list)
+
+    def count_label(self, label: Any) -> None:
+        kinds: list[Any]
+        if isinstance(label, list) and not (label and all(type(item) is float for item in label)):
+            kinds = [[item] for item in label] or [[]]
+        elif isinstance(label, list):
+            kinds = [[0.5] * len(label)]
+        else:
+            kinds = [0.5 if isinstance(label, float) and label % 1 else label]
+        self.labels += [text for text in map(json.dumps, kinds) if text not in self.labels]
 
     def add(self, other: Tally) -> None:
         self.kind = self.kind or other.kind
@@ -35,6 +48,7 @@ class Tally:
         self.formats += other.formats
         self.columns = dict(islice((self.columns | other.columns).items(), _MAX_COLUMNS))
         self.notes += other.notes
+        self.labels = list(dict.fromkeys(self.labels + other.labels))
         self.bad_rows += other.bad_rows
         self.first_errors = (self.first_errors + other.first_errors)[:3]
 
@@ -56,6 +70,35 @@ class Corpus:
     span_weights: NDArray[np.float32]  # [spans] none is 0
     routes: NDArray[np.int16] = field(default_factory=lambda: np.zeros(0, np.int16))  # or none
     route_shape: tuple[int, int] | None = None  # of each token's part of the flat `routes`
+    # Where a row has several documents, it is one document here, and these are its parts.
+    part_ends: Positions = field(default_factory=lambda: np.zeros(0, np.int64))
+    labels: NDArray[np.uint8] = field(default_factory=lambda: np.zeros(0, np.uint8))  # JSON
+    label_ends: Positions = field(default_factory=lambda: np.zeros(0, np.int64))  # [documents]
+
+    @property
+    def has_parts(self) -> bool:
+        return len(self.label_ends) > 0
+
+    def longest_parts(self, pieces: Positions) -> Positions:
+        """What --max_length limits."""
+        if not self.has_parts:
+            return pieces[:, 1] - pieces[:, 0]
+        longest = np.zeros(len(self.ends), np.int64)
+        rows = np.searchsorted(self.ends, self.part_ends)
+        np.maximum.at(longest, rows, np.diff(self.part_ends, prepend=0))
+        return longest[np.searchsorted(self.ends, pieces[:, 1])] * (pieces[:, 1] > pieces[:, 0])
+
+    def examples(self, piece: list[int], source: int, keep: slice = slice(None)) -> list[Example]:
+        """A piece's documents. Of each part, only the tokens in `keep` stay."""
+        if not self.has_parts:
+            return [self.example(piece, source)]
+        row = int(self.ends.searchsorted(piece[1]))
+        label = self.labels[self.label_ends[row - 1] if row else 0 : self.label_ends[row]]
+        first, last = self.part_ends.searchsorted(piece[:2], side="right")
+        kept = [range(*ends)[keep] for ends in pairwise([piece[0], *self.part_ends[first:last]])]
+        parts = (self.example([span.start, span.stop, span.stop], source) for span in kept)
+        value = json.loads(label.tobytes())
+        return [replace(part, part=number, label=value) for number, part in enumerate(parts)]
 
     def documents(self) -> Positions:
         """Every document, as a piece: [documents, 3].
@@ -67,6 +110,8 @@ class Corpus:
         return np.stack([starts, self.ends, self.ends], axis=1)
 
     def has_targets(self, pieces: Positions) -> NDArray[np.bool_]:
+        if self.has_parts:
+            return pieces[:, 1] > pieces[:, 0]
         first, reach = pieces[:, 0] + 1, pieces[:, 2]
         spans_before = np.searchsorted(self.span_stops, first, side="right")
         return (first < reach) & (np.searchsorted(self.span_starts, reach) > spans_before)

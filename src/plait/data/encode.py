@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from plait.config.data import DataSettings
+from plait.config.task import Task
 from plait.data.conversation import Conversation
 from plait.data.corpus import Corpus, Tally
 from plait.data.records import BadRow, ContentError, Passage, Record, is_valid_text
@@ -52,7 +53,20 @@ def in_chunks(records: Iterable[Record], rows: int) -> Iterator[list[Record]]:
         yield chunk
 
 
+def corpus_of(tokens: list[int], ends: list[int], spans: list[WeightedSpan]) -> Corpus:
+    table = np.array(spans, np.float64).reshape(-1, 3)
+    return Corpus(
+        np.array(tokens, np.int32),
+        np.array(ends, np.int64),
+        table[:, 0].astype(np.int64),
+        table[:, 1].astype(np.int64),
+        table[:, 2].astype(np.float32),
+    )
+
+
 class Encoder:
+    task: Task = "causal_lm"
+
     def __init__(
         self,
         settings: DataSettings,
@@ -79,7 +93,7 @@ class Encoder:
         rules = self._backend.to_str() if self._backend else sorted(tokenizer.get_vocab().items())
         parts = [rules, type(tokenizer).__name__, sorted(tokenizer.special_tokens_map.items())]
         parts += [self._opening, template, "strftime_now" in template and self._today]
-        parts += [self._renames, self._system, self._loss_scale, self._routes]
+        parts += [self._renames, self._system, self._loss_scale, self._routes, self.task]
         return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()
 
     @cached_property
@@ -125,15 +139,10 @@ class Encoder:
                 ends.append(len(tokens))
 
         routes = [row.routes.ravel() for row in rows if self._routes and isinstance(row, Tokens)]
-        table = np.array(spans, np.float64).reshape(-1, 3)
-        corpus = Corpus(
-            np.array(tokens, np.int32),
-            np.array(ends, np.int64),
-            table[:, 0].astype(np.int64),
-            table[:, 1].astype(np.int64),
-            table[:, 2].astype(np.float32),
-            np.concatenate([np.zeros(0, np.int16), *routes]),
-            self.route_shape,
+        corpus = replace(
+            corpus_of(tokens, ends, spans),
+            routes=np.concatenate([np.zeros(0, np.int16), *routes]),
+            route_shape=self.route_shape,
         )
         tally.largest_id = int(corpus.tokens.max(initial=0))
         return corpus, tally

@@ -49,7 +49,8 @@ def pack_whole(pieces: Positions, length: int) -> tuple[Positions, Positions]:
     Each pack takes the oldest piece that waits, and then the subset of the next few that fills it
     best. Unlike sorting by length, this keeps the order roughly and mixes long with short.
     """
-    lengths = lengths_of(pieces).tolist()
+    # A row of several documents may be longer than a pack, and then has one to itself.
+    lengths = lengths_of(pieces).clip(max=length).tolist()
     upcoming = iter(range(len(lengths)))
     waiting = deque(islice(upcoming, _LOOK_AHEAD))
     order: list[int] = []

@@ -34,6 +34,7 @@ from plait.data.samples import Sampler, Samples
 from plait.data.schedule import Batch, Cursor, Schedule
 from plait.data.sources import Source, find_sources
 from plait.data.stream import Stream, StreamSchedule
+from plait.data.task_encode import TaskEncoder
 from plait.data.tokenizer import FALLBACK_TEMPLATE
 from plait.errors import UserError
 
@@ -93,11 +94,11 @@ class Data:
         """The counts, and one shortened example."""
         samples = [*self.training, *self.validation][0].samples
         assert samples is not None
-        example = show_example(samples[0][0], self._tokenizer, limit=160)
-        return [
-            *self.counts(),
-            Text.assemble(("Example ", "bold"), f"({OPEN}learnt{CLOSE}): ", example),
-        ]
+        example = samples[0][0]
+        key = f"{OPEN}learnt{CLOSE}" if example.weights.any() else "first document"
+        key = f"label {example.label!r}" if self._config.task == "seq_cls" else key
+        shown = show_example(example, self._tokenizer, limit=160)
+        return [*self.counts(), Text.assemble(("Example ", "bold"), f"({key}): ", shown)]
 
     def _has_short_windows(self) -> bool:
         pieces = [account.samples.pieces for account in self.training if account.samples]
@@ -112,7 +113,8 @@ class Data:
                 yield f"--columns renames {column!r}, which no row has."
         if config.stage == "pt" and not config.packing and self._has_short_windows():
             yield "most documents are shorter than --max_length. --packing true fills every window."
-        if all(tally.kind != CONVERSATIONS for tally in tallies):
+        texts = all(tally.formats.keys() <= {"text", "retrieval"} for tally in tallies)
+        if texts if config.task != "causal_lm" else all(t.kind != CONVERSATIONS for t in tallies):
             for flag in ("system", "loss_scale"):
                 if getattr(config, flag) not in (None, "default", "all"):
                     yield f"--{flag} has no effect, since the data holds no conversations."
@@ -145,6 +147,8 @@ def prepare_data(
         raise UserError(f"{flag} is required: a file, a folder, a glob or a hub data set.")
     max_length = config.max_length or min(_DEFAULT_MAX_LENGTH, max_positions)
     encoder = Encoder(config, tokenizer, vocab_size, today, routes)
+    if config.task != "causal_lm":
+        encoder = TaskEncoder(config.task, config, tokenizer, vocab_size, today)
     loader = _Loader(config, encoder, Sampler(config, max_length, config.seed), show_progress)
 
     # Every name is checked before any file is tokenised.

@@ -10,7 +10,6 @@ import numpy as np
 from rich.text import Text
 
 from plait.data.indexed import write_indexed
-from plait.data.packing import lengths_of
 from plait.data.prepare import Data
 from plait.data.report import CLOSE, OPEN, plural, show_example, warning
 from plait.data.samples import Samples
@@ -32,15 +31,18 @@ def preview(data: Data, tokenizer: PreTrainedTokenizerBase, examples: int) -> It
             yield Text(f"\nLengths in {name}{' so far' if account.streamed else ''}", "bold")
             yield from _histogram(samples, data.max_length)
             for number, piece in enumerate(samples.pieces[:examples].tolist(), 1):
-                example = samples.corpus.example(piece, samples.source)
-                learnt = f"{np.count_nonzero(example.weights):,} {OPEN}learnt{CLOSE}"
-                yield Text(f"\nExample {number}: {plural(len(example), 'token')}, {learnt}", "bold")
-                yield show_example(example, tokenizer)
+                documents = samples.examples(piece)
+                learnt = sum(np.count_nonzero(example.weights) for example in documents)
+                size = plural(sum(map(len, documents)), "token")
+                size += f", {learnt:,} {OPEN}learnt{CLOSE}" if learnt else ""
+                size += f", label {value!r}" if (value := documents[0].label) is not None else ""
+                yield Text(f"\nExample {number}: {size}", "bold")
+                yield from (show_example(example, tokenizer) for example in documents)
 
 
 def _histogram(samples: Samples, max_length: int) -> Iterator[Text]:
     """Rows by length, and how many would be too long at each value of --max_length."""
-    lengths = lengths_of(samples.rows)
+    lengths = samples.corpus.longest_parts(samples.rows)
     median, high = np.percentile(lengths, [50, 99], method="higher")
     yield Text(
         f"  least {lengths.min():,}, median {median:,}, 99th percentile {high:,}, "

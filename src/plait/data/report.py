@@ -60,7 +60,11 @@ def check_usable(account: Account, max_length: int) -> None:
     causes = list(_losses(account, max_length)) or ["it has no rows"]
     hints = account.tally.first_errors[:1]
     if account.counts[TOO_LONG]:
-        longest = 0 if account.samples is None else lengths_of(account.samples.rows).max()
+        longest = (
+            0
+            if account.samples is None
+            else account.samples.corpus.longest_parts(account.samples.rows).max()
+        )
         size = f" (the longest row has {longest:,} tokens)" if longest else ""
         hints.append(f"Raise --max_length{size}, or set --truncation_strategy.")
     elif account.counts[NOTHING_TO_LEARN]:

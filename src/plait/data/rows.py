@@ -31,6 +31,12 @@ _SYSTEMS = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
 _MEDIA = ("images", "image", "videos", "video", "audios", "audio")
+TASK_COLUMNS = {
+    "label": ("label", "labels", "category", "class", "score", "target"),
+    "rejected": ("rejected", "rejected_response", "rejected_messages"),
+    "positive": ("positive", "positives", "pos", "positive_messages", "response", "answer"),
+    "negative": ("negative", "negatives", "neg", "negative_messages", "rejected_response"),
+}
 KNOWN_COLUMNS = frozenset(
     (*_TURNS, *_QUERIES, *_CONTEXTS, *_RESPONSES, *_TEXTS, *_SYSTEMS, *_TOOLS, *_MASKS)
 ) | {"instruction", "history", "input_ids", "labels", "attention_mask", "routed_experts"}
@@ -64,7 +70,7 @@ def column_name(spelt: str) -> str:
 
 def checked_renames(columns: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
     for old, new in columns.items():
-        if new != "_" and column_name(new) not in KNOWN_COLUMNS:
+        if column_name(new) not in (*KNOWN_COLUMNS, *TASK_COLUMNS, "chosen", "_"):
             hint = did_you_mean(new, KNOWN_COLUMNS) or (
                 " Your column's name comes first. Plait's names include messages, query, response, "
                 "system and text, and _ sets a column aside."
@@ -73,20 +79,29 @@ def checked_renames(columns: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
     return tuple(columns.items())
 
 
-def read_row(record: Record, renames: tuple[tuple[str, str], ...]) -> tuple[Row, Format]:
-    row = record.value
+def as_object(row: Any) -> dict[str, Any]:
     if isinstance(row, BadRow):
         raise row
-    if isinstance(row, Passage):
-        return row, _PLAIN_TEXT
     if isinstance(row, str):
         if not is_valid_text(row):
             raise BadRow(NOT_UTF8)
         row = parse_json(row)
     if not isinstance(row, dict):
         raise BadRow(f"a row must be an object with named columns, not {kind_of(row)}")
-    # Parquet fills the columns that a row lacks with null, and pandas with NaN.
-    filled = tuple(key for key, value in row.items() if value is not None and value == value)
+    return row
+
+
+def filled_columns(row: dict[str, Any]) -> tuple[str, ...]:
+    """Parquet fills the columns that a row lacks with null, and pandas with NaN."""
+    return tuple(key for key, value in row.items() if value is not None and value == value)
+
+
+def read_row(record: Record, renames: tuple[tuple[str, str], ...]) -> tuple[Row, Format]:
+    row = record.value
+    if isinstance(row, Passage):
+        return row, _PLAIN_TEXT
+    row = as_object(row)
+    filled = filled_columns(row)
     found = _detect(filled, renames)
     for key, used in found.usage.items():
         if not used and key.lower() in _MEDIA and row[key] not in ("", []):
@@ -99,7 +114,7 @@ def read_row(record: Record, renames: tuple[tuple[str, str], ...]) -> tuple[Row,
 
 @lru_cache(maxsize=1024)
 def _detect(keys: tuple[str, ...], renames: tuple[tuple[str, str], ...]) -> Format:
-    keys_by_name = _rename(keys, dict(renames))
+    keys_by_name = rename(keys, dict(renames))
 
     def one_of(*names: str) -> str | None:
         found = [keys_by_name[name] for name in names if name in keys_by_name]
@@ -147,7 +162,7 @@ def _detect(keys: tuple[str, ...], renames: tuple[tuple[str, str], ...]) -> Form
     )
 
 
-def _rename(keys: tuple[str, ...], renames: Mapping[str, str]) -> dict[str, str]:
+def rename(keys: tuple[str, ...], renames: Mapping[str, str]) -> dict[str, str]:
     """Each column's key in the row. A renamed column displaces any that would play its part."""
     wanted = {column_name(old): column_name(new) for old, new in renames.items()}
     kept: dict[str, str] = {}

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from plait.batch import Sample
+from plait.batch import Example, Sample
 from plait.config.data import DataSettings
 from plait.data.corpus import Corpus, Positions
 from plait.data.encode import TEXT
-from plait.data.packing import cut_windows, lengths_of, pack_end_to_end, pack_whole
+from plait.data.packing import cut_windows, pack_end_to_end, pack_whole
 
 KEPT, TOO_LONG, NOTHING_TO_LEARN, SHORTENED, SPLIT = "kept", "long", "idle", "shortened", "split"
 
@@ -31,13 +31,17 @@ class Samples:
     source: int
     rows: Positions  # [rows, 3] whole, and with those that were dropped
     counts: Counter[str]  # what became of those rows
+    keep: slice = field(default_factory=lambda: slice(None))  # of each part of a row that has parts
 
     def __len__(self) -> int:
         return len(self.bounds) - 1
 
     def __getitem__(self, index: int) -> Sample:
         pieces = self.pieces[self.bounds[index] : self.bounds[index + 1]].tolist()
-        return tuple(self.corpus.example(piece, self.source) for piece in pieces)
+        return tuple(example for piece in pieces for example in self.examples(piece))
+
+    def examples(self, piece: list[int]) -> list[Example]:
+        return self.corpus.examples(piece, self.source, self.keep)
 
 
 @dataclass(frozen=True)
@@ -68,11 +72,14 @@ class Sampler:
     ) -> Samples:
         strategy, counts = self._strategy(kind), Counter[str]()
         pieces = rows[corpus.has_targets(rows)]
-        too_long = lengths_of(pieces) > self.max_length
+        too_long = corpus.longest_parts(pieces) > self.max_length
+        keep = slice(-self.max_length, None) if strategy == "left" else slice(self.max_length)
         if strategy == "delete":
             counts[TOO_LONG], pieces = int(too_long.sum()), pieces[~too_long]
         elif strategy == "split":
             counts[SPLIT] = int(too_long.sum())
+        elif corpus.has_parts:  # each is cut as it is read
+            counts[SHORTENED] = int(too_long.sum())
         else:
             if strategy == "left":
                 pieces[too_long, 0] = pieces[too_long, 1] - self.max_length
@@ -99,7 +106,7 @@ class Sampler:
             bounds = np.arange(len(pieces) + 1)
             if pack:
                 pieces, bounds = pack_whole(pieces, self.max_length)
-        return Samples(corpus, pieces, bounds, source, rows, counts)
+        return Samples(corpus, pieces, bounds, source, rows, counts, keep)
 
     def _flows(self, kind: str) -> bool:
         """Whether a row may be cut anywhere."""

@@ -51,6 +51,18 @@ def cross_entropy(
     return CrossEntropy(*_CrossEntropy.apply(hidden, head, targets, weights, join, chunk_tokens))
 
 
+def log_probs(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    join: JoinVocabulary | None = None,
+    chunk_tokens: int | None = None,
+) -> Tensor:
+    """Each target's, with a gradient. The arguments are those of `cross_entropy`."""
+    chunk_tokens = chunk_tokens or default_chunk_tokens(len(head), hidden.device)
+    return _LogProbs.apply(hidden, head, targets, join, chunk_tokens)
+
+
 def default_chunk_tokens(vocabulary: int, device: torch.device) -> int:
     return max(_CHUNK_LOGITS[device.type] // vocabulary // 64, 1) * 64
 
@@ -68,41 +80,9 @@ class _CrossEntropy(torch.autograd.Function):
         join: JoinVocabulary | None,
         chunk_tokens: int,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        needs_hidden, needs_head = ctx.needs_input_grad[:2]
-        losses = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
-        hits = torch.empty_like(losses, dtype=torch.bool)
-        hidden_grad = torch.empty_like(hidden) if needs_hidden else None
-        head_grad = None
-        is_here = (targets >= 0) & (targets < len(head))
-        columns = (targets * is_here)[:, None]
-
-        for start in range(0, len(hidden), chunk_tokens):
-            rows = slice(start, start + chunk_tokens)
-            logits = product(hidden[rows], head).float()
-            target_logit = logits.gather(1, columns[rows])[:, 0].double() * is_here[rows]
-            peak = logits.amax(1)
-            exps = logits.sub_(peak[:, None]).exp_()
-            # In fp32, logits near 100 would leave five digits for the probabilities.
-            log_sum = exps.sum(1).double().log_().add_(peak)
-            summary = torch.stack([log_sum, target_logit, peak.double()])
-            log_sum, target_logit, largest = summary if join is None else join(summary)
-            losses[rows], hits[rows] = log_sum - target_logit, target_logit >= largest
-            if not (needs_hidden or needs_head):
-                continue
-
-            grad = exps.mul_((weights[rows] * (peak - log_sum).exp().float())[:, None])
-            grad.scatter_add_(1, columns[rows], -(weights[rows] * is_here[rows])[:, None])
-            grad = grad.to(hidden.dtype)
-            if hidden_grad is not None:
-                hidden_grad[rows] = product(grad, head.t())
-            if needs_head:
-                part = weight_gradient(grad, hidden[rows])
-                head_grad = part.float() if head_grad is None else head_grad.add_(part)
-
-        # Without a target the head still gets a gradient, since other ranks wait for one.
-        if needs_head and head_grad is None:
-            head_grad = torch.zeros_like(head, dtype=torch.float32)
-        ctx.grads = hidden_grad, head_grad
+        losses, hits, *ctx.grads = _by_chunks(
+            hidden, head, targets, weights, join, chunk_tokens, *ctx.needs_input_grad[:2]
+        )
         ctx.mark_non_differentiable(losses, hits)
         return (losses * weights).sum(), losses, hits
 
@@ -111,3 +91,75 @@ class _CrossEntropy(torch.autograd.Function):
         grads = [grad if grad is None else grad.mul_(scale) for grad in ctx.grads]
         del ctx.grads
         return *grads, None, None, None, None
+
+
+class _LogProbs(torch.autograd.Function):
+    """Each token's gradient is known only later, so the backward pass makes the logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        join: JoinVocabulary | None,
+        chunk_tokens: int,
+    ) -> Tensor:
+        ctx.save_for_backward(hidden, head, targets)
+        ctx.options = join, chunk_tokens
+        return -_by_chunks(hidden, head, targets, targets, join, chunk_tokens, False, False)[0]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (hidden, head, targets), (join, chunk_tokens) = ctx.saved_tensors, ctx.options
+        results = _by_chunks(
+            hidden, head, targets, -grad, join, chunk_tokens, *ctx.needs_input_grad[:2]
+        )
+        return *results[2:], None, None, None
+
+
+def _by_chunks(
+    hidden: Tensor,
+    head: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    join: JoinVocabulary | None,
+    chunk_tokens: int,
+    needs_hidden: bool,
+    needs_head: bool,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Losses, hits, and the gradients of the losses' weighted sum that are needed."""
+    losses = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
+    hits = torch.empty_like(losses, dtype=torch.bool)
+    hidden_grad = torch.empty_like(hidden) if needs_hidden else None
+    head_grad = None
+    is_here = (targets >= 0) & (targets < len(head))
+    columns = (targets * is_here)[:, None]
+
+    for start in range(0, len(hidden), chunk_tokens):
+        rows = slice(start, start + chunk_tokens)
+        logits = product(hidden[rows], head).float()
+        target_logit = logits.gather(1, columns[rows])[:, 0].double() * is_here[rows]
+        peak = logits.amax(1)
+        exps = logits.sub_(peak[:, None]).exp_()
+        # In fp32, logits near 100 would leave five digits for the probabilities.
+        log_sum = exps.sum(1).double().log_().add_(peak)
+        summary = torch.stack([log_sum, target_logit, peak.double()])
+        log_sum, target_logit, largest = summary if join is None else join(summary)
+        losses[rows], hits[rows] = log_sum - target_logit, target_logit >= largest
+        if not (needs_hidden or needs_head):
+            continue
+
+        grad = exps.mul_((weights[rows] * (peak - log_sum).exp().float())[:, None])
+        grad.scatter_add_(1, columns[rows], -(weights[rows] * is_here[rows])[:, None])
+        grad = grad.to(hidden.dtype)
+        if hidden_grad is not None:
+            hidden_grad[rows] = product(grad, head.t())
+        if needs_head:
+            part = weight_gradient(grad, hidden[rows])
+            head_grad = part.float() if head_grad is None else head_grad.add_(part)
+
+    # Without a target the head still gets a gradient, since other ranks wait for one.
+    if needs_head and head_grad is None:
+        head_grad = torch.zeros_like(head, dtype=torch.float32)
+    return losses, hits, hidden_grad, head_grad

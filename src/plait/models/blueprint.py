@@ -17,6 +17,7 @@ from plait.parallel.stages import Stage
 
 EMBEDDING = "embedding.weight"
 HEAD = "head.weight"
+SCORE = "score.weight"
 MTP = "mtp."  # how the names of the MTP heads' parameters start
 
 

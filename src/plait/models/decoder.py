@@ -18,7 +18,8 @@ from plait.models.layers.context import (
 )
 from plait.models.layers.dropout import hidden_dropout
 from plait.models.layers.rotary import Rotary
-from plait.models.layers.vocabulary import PositionEmbedding, Readout, TokenMatrix
+from plait.models.layers.vocabulary import PositionEmbedding, TokenMatrix
+from plait.models.readout import Readout, ScoreHead
 from plait.models.spec import ModelSpec
 from plait.parallel.mesh import Mesh
 from plait.parallel.stages import Stage
@@ -33,7 +34,7 @@ class Decoder(nn.Module):
         self.spec, self.stage, self.options = spec, stage, options
         self.tp = TensorParallel(mesh.tp, mesh.layout.sequence_parallel and mesh.tp.size > 1)
         self.rotary = None if spec.rotary is None else Rotary(spec.rotary)
-        context = BuildContext(
+        self.context = context = BuildContext(
             spec.hidden_size,
             spec.init_std,
             spec.output_init_std,
@@ -57,7 +58,9 @@ class Decoder(nn.Module):
         if not stage.is_last:
             return
         self.norm = spec.norm.build(spec.hidden_size, partial_gradient=self.tp.sequence_parallel)
-        if not spec.tied:
+        if spec.head == "scores":
+            self.score = ScoreHead(context, spec.scores)
+        elif spec.head == "tokens" and not spec.tied:
             self.head = TokenMatrix(context, spec.vocab_size, None)
         recompute = options.recompute_layers >= len(stage.layers) and options.recompute_layers > 0
         self.mtp = nn.ModuleList(
@@ -86,7 +89,7 @@ class Decoder(nn.Module):
                 return x
             states = self.norm(x)
             ahead = tuple(self._look_ahead(states, stream))
-            return finish(replace(self._readout(states), ahead=ahead))
+            return finish(replace(self._readout(states, batch), ahead=ahead))
 
     def _stream(self, batch: Microbatch, dtype: torch.dtype, run: Pass) -> Stream:
         rotation = None if self.rotary is None else self.rotary(batch, dtype)
@@ -100,9 +103,11 @@ class Decoder(nn.Module):
             x = x + self.positions(stream.batch.positions)
         return self.dropout(x, stream)
 
-    def _readout(self, states: Tensor, *, trains_head: bool = True) -> Readout:
-        head = self.embedding if self.spec.tied else self.head
-        return Readout(self.tp.enter(states), head, self.spec.logit_scale, trains_head)
+    def _readout(self, states: Tensor, batch: Microbatch, *, trains_head: bool = True) -> Readout:
+        head = self.embedding if self.spec.tied else getattr(self, "head", None)
+        head = getattr(self, "score", head)
+        scale = self.spec.logit_scale
+        return Readout(self.tp.enter(states), batch, head, self.context, scale, trains_head)
 
     def _look_ahead(self, states: Tensor, stream: Stream) -> Iterator[Readout]:
         """Each MTP depth in turn. Its tokens were shifted within each document before sharding."""
@@ -115,4 +120,4 @@ class Decoder(nn.Module):
             shifted = self._stream(batch, states.dtype, stream.run)
             shifted = replace(shifted, depth=depth, mtp_layer=len(spec.layers) + depth - 1)
             states = self.mtp[min(depth, spec.mtp_heads) - 1](states, embeddings, shifted)
-            yield self._readout(states, trains_head=not detached)
+            yield self._readout(states, batch, trains_head=not detached)

@@ -71,6 +71,8 @@ class Lora(nn.Module):
     def forward(
         self, x: Tensor, output: Tensor, stream: Stream, groups: Groups | None = None
     ) -> Tensor:
+        if not stream.run.uses_adapter:
+            return output
         x, a = self.dropout(x, stream), self._holder_of_a[0].a
         if groups is None:
             return torch.addmm(output, linear(x, a), self.b.t(), alpha=self.scale)

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
 from plait.models.layers.moe import MoeSpec
 from plait.models.layers.norm import NormSpec
@@ -36,6 +37,8 @@ class ModelSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    head: Literal["tokens", "scores", "none"] = "tokens"
+    scores: int = 0
     mtp_depth: int = 0
     mtp_is_shared: bool = False  # one head serves every depth
 
@@ -69,7 +72,7 @@ class ModelSpec:
     def head_flops(self, length: int) -> float:
         """Of all that follows the last layer."""
         size = self.hidden_size
-        head = 2 * length * size * self.vocab_size
+        head = 2 * length * size * self.vocab_size if self.head == "tokens" else 0
         mtp = 4 * length * size**2 + self.layers[-1].flops(size, length) + head
         return head + self.mtp_depth * mtp
 

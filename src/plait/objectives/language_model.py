@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from plait.batch import Example, Microbatch, Stat, Stats
-from plait.objectives.objective import Output
+from plait.objectives.objective import Objective, Output
 
 
 @dataclass(frozen=True)
-class LanguageModelObjective:
+class LanguageModelObjective(Objective):
     """The mean weighted loss over the supervised tokens. `loss` has an entry for each data set."""
 
     sources: int = 1
@@ -33,17 +33,13 @@ class LanguageModelObjective:
     def __call__(
         self, output: Output, batch: Microbatch, scales: Sequence[float]
     ) -> tuple[Tensor, Stats]:
-        main = output.cross_entropy(batch.supervised, batch.targets, batch.weights * scales[0])
-        loss, stats = main.weighted_sum, {"loss": Stat.zeros(batch.weights.device, self.sources)}
-        ones = torch.ones_like(main.losses, dtype=torch.float64)
-        stats["loss"].total.index_add_(0, batch.sources, ones * main.losses * batch.weights)
-        stats["loss"].weight.index_add_(0, batch.sources, ones)
-
+        main = output.cross_entropy(batch.weights * scales[0])
+        loss = main.weighted_sum
+        stats = {"loss": Stat.by_index(main.losses * batch.weights, batch.sources, self.sources)}
         for depth, (ahead, shifted) in enumerate(zip(output.ahead, batch.ahead, strict=True), 1):
             weights = shifted.weights * (scales[depth] * self.mtp_weight / self.mtp_depth)
-            result = ahead.cross_entropy(shifted.supervised, shifted.targets, weights)
+            result = ahead.cross_entropy(weights)
             loss = loss + result.weighted_sum
-            count = torch.ones_like(result.losses).sum()
-            stats[f"mtp_{depth}_loss"] = Stat((result.losses * shifted.weights).sum(), count)
-            stats[f"mtp_{depth}_acceptance_rate"] = Stat(100.0 * result.hits.sum(), count)
+            stats[f"mtp_{depth}_loss"] = Stat.of(result.losses * shifted.weights)
+            stats[f"mtp_{depth}_acceptance_rate"] = Stat.of(100.0 * result.hits)
         return loss, stats

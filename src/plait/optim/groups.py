@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from plait.config import Config
 from plait.parallel.store import Shard
 
-_TOKEN_MATRICES = ("embedding.weight", "head.weight")
+_TOKEN_MATRICES = ("embedding.weight", "head.weight", "score.weight")
 _QK_NORMS = (".q_norm.weight", ".k_norm.weight")
 
 

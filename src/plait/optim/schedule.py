@@ -31,7 +31,7 @@ class Schedule:
         is_open_ended = style in ("constant", "inverse-square-root")
         if end is None and (settings.lr_warmup_fraction or not is_open_ended):
             raise UserError(
-                "The schedule needs the run's length, which streaming by epochs does not know. "
+                "The learning-rate schedule needs the run's length, which is not known beforehand. "
                 "Give --train_iters or --lr_decay_iters."
             )
         warmup = (settings.lr_warmup_fraction or 0) * (end or 0) or settings.lr_warmup_iters

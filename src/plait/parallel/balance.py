@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from plait.batch import Example, Sample
+from plait.batch import Example, Sample, rows_of
 from plait.parallel.layout import Layout
 
 # The work of one document, given its length.
@@ -26,8 +26,8 @@ def divide(
     All ranks get the same number of micro-batches, of which some may be empty.
     """
     if limits.samples is None:
-        # A pack only sets the step's size; its documents are free to go where they fit best.
-        samples = [(example,) for sample in samples for example in sample]
+        # A pack only sets the step's size; its rows are free to go where they fit best.
+        samples = [sample[row.start : row.stop] for sample in samples for row in rows_of(sample)]
     units = sorted(
         ((sum(cost(len(example)) for example in sample), sample) for sample in samples),
         key=lambda unit: -unit[0],

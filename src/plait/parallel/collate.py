@@ -45,7 +45,10 @@ def collate(
             mine + depth * is_inside
         )  # the vacated tail keeps its tokens, and counts for nothing
         supervised = np.flatnonzero(weights[taken] * is_inside)
+        is_real = is_inside & (documents[mine] < len(examples))
+        is_last = positions[mine] + 1 == lengths[documents[mine]]
         return Microbatch(
+            examples=tuple(examples),
             lengths=tuple(lengths.tolist()),
             tokens=on_device(tokens[taken]),
             positions=on_device(positions[taken]),
@@ -54,7 +57,8 @@ def collate(
             targets=on_device(targets[taken[supervised]]),
             weights=on_device(weights[taken[supervised]], torch.float32),
             sources=on_device(sources[mine[supervised]]),
-            is_real=on_device(is_inside & (documents[mine] < len(examples)), torch.bool),
+            last=on_device(np.flatnonzero(is_last & is_real)),
+            is_real=on_device(is_real, torch.bool),
             dropout_seed=dropout_seed + depth,
         )
 

@@ -24,7 +24,9 @@ class Best:
         """The record starts afresh if a resumed run asks for another kind."""
         metric = "eval_" + (config.metric_for_best_model or "loss").removeprefix("eval_")
         greater = config.greater_is_better
-        greater = "loss" not in metric if greater is None else greater
+        greater = (
+            not any(word in metric for word in ("loss", "mse")) if greater is None else greater
+        )
         is_same = (metric, greater) == (self.metric, self.greater_is_better)
         return self if is_same else Best(metric, greater)
 
@@ -36,7 +38,10 @@ class Best:
             self.evaluations_since += 1
 
 
-def check_metric(config: Config, best: Best, objective: Objective, data: Data) -> None:
+def check_metric(
+    config: Config, best: Best, objective: Objective, data: Data, *, may_grow: bool
+) -> None:
+    """`may_grow`: callbacks can add fields, which are known only at the first evaluation."""
     if not config.seeks_best:
         return
     if not data.val_names:
@@ -44,8 +49,12 @@ def check_metric(config: Config, best: Best, objective: Objective, data: Data) -
         raise UserError(f"--{flag} needs --val_dataset or --split_dataset_ratio.")
     sums, empty = Sums(), objective.empty_stats(torch.device("cpu"))
     sums.add({name: Stat(stat.total, stat.weight + 1) for name, stat in empty.items()})
-    if best.metric not in (known := sums.means(data.val_names, "eval_")):
-        raise UserError(
-            f"--metric_for_best_model {config.metric_for_best_model}: this run's evaluation gives "
-            f"{', '.join(known)}."
-        )
+    if not may_grow and best.metric not in (known := sums.means(data.val_names, "eval_")):
+        raise unknown_metric(config, known)
+
+
+def unknown_metric(config: Config, evaluation: Record) -> UserError:
+    return UserError(
+        f"--metric_for_best_model {config.metric_for_best_model}: this run's evaluation gives "
+        f"{', '.join(evaluation)}."
+    )

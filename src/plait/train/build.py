@@ -1,27 +1,70 @@
-"""From settings to a model, its data and an engine."""
+"""From settings to a checked set-up, and from that to an engine."""
 
 import datetime
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
-from plait.checkpoint.source import ModelSource
+from plait.checkpoint.source import ModelSource, open_model
 from plait.config import Config, EvalConfig
 from plait.config.model import ModelSettings
 from plait.data import Data, load_tokenizer, prepare_data
 from plait.data.routes import RouteShape
 from plait.errors import UserError
 from plait.models.blueprint import Blueprint
-from plait.objectives.language_model import LanguageModelObjective
 from plait.objectives.objective import Objective
+from plait.objectives.tokens import TokenObjective, UsersObjective
 from plait.optim.optimizer import Optimizer
 from plait.optim.schedule import Schedule
 from plait.parallel.world import World
+from plait.train import tasks
 from plait.train.engine import Engine
 from plait.train.placement import Placement, compute_dtype
 from plait.train.tuning import choose_tuner, training_options
 
-__all__ = ["choose_tuner", "objective_for", "open_data", "open_tokenizer", "training_engine"]
+
+@dataclass(frozen=True)
+class Setup:
+    """All that is known before a weight is loaded."""
+
+    config: Any  # a Config or an EvalConfig, with an adapter's own settings filled in
+    source: ModelSource
+    tokenizer: Any
+    data: Data | None
+    placement: Placement
+    dtype: torch.dtype
+    reference: ModelSource | None  # DPO's, where the model cannot serve without its adapter
+
+    def objective(self, users: TokenObjective | None = None) -> Objective:
+        sources = max(len(self.data.names), len(self.data.val_names)) if self.data else 1
+        if users is None:
+            return tasks.objective_for(self.config, self.source, sources)
+        if self.config.task != "causal_lm" or self.source.blueprint.spec.mtp_depth:
+            raise UserError("Your own objective needs `sft` or `pt`, without --task_type or MTP.")
+        return UsersObjective(users, sources)
+
+    def fingerprint(self) -> str:
+        """Of the weights that the run starts from, and of a reference that the user names."""
+        named = self.reference.fingerprint() if self.reference and self.config.ref_model else ""
+        return self.source.fingerprint() + named
+
+
+def prepare(
+    world: World, source: ModelSource, config: Config | EvalConfig, today: datetime.date
+) -> Setup:
+    Placement.of(config, source.blueprint.spec, world.size)  # refuse before the slow part
+    dtype = compute_dtype(config.torch_dtype, world.device)
+    source = tasks.with_new_tokens(source, config)
+    tokenizer = open_tokenizer(source, config)
+    has_data = config.dataset or config.val_dataset
+    data = _open_data(world, source, tokenizer, config, today) if has_data else None
+    source = tasks.with_head(source, config, data, tokenizer.pad_token_id)
+    if isinstance(config, Config):
+        source, config = choose_tuner(source, config)
+    placement = Placement.of(config, source.blueprint.spec, world.size)
+    reference = _reference(world, source, config) if config.task == "dpo" else None
+    return Setup(config, source, tokenizer, data, placement, dtype, reference)
 
 
 def open_tokenizer(source: ModelSource, settings: ModelSettings) -> Any:
@@ -32,7 +75,7 @@ def open_tokenizer(source: ModelSource, settings: ModelSettings) -> Any:
     )
 
 
-def open_data(
+def _open_data(
     world: World,
     source: ModelSource,
     tokenizer: Any,
@@ -61,10 +104,21 @@ def open_data(
     )
 
 
-def objective_for(config: Config | EvalConfig, blueprint: Blueprint, data: Data) -> Objective:
-    sources = max(len(data.names), len(data.val_names))
-    mtp_weight = config.mtp_loss_scaling_factor if isinstance(config, Config) else 0.0
-    return LanguageModelObjective(sources, blueprint.spec.mtp_depth, mtp_weight)
+def _reference(
+    world: World, source: ModelSource, config: Config | EvalConfig
+) -> ModelSource | None:
+    plan, spec = source.blueprint.lora, source.blueprint.spec
+    if config.ref_model is None:
+        if plan is not None and not plan.saved:
+            return None
+        return replace(source, blueprint=replace(source.blueprint, lora=None), adapter=None)
+    with world.first_rank_first():
+        reference = open_model(ModelSettings(model=config.ref_model))
+    reference.require_weights()
+    other = reference.blueprint.spec
+    if (other.head, other.vocab_size, other.layers) != (spec.head, spec.vocab_size, spec.layers):
+        raise UserError(f"--ref_model {config.ref_model} must have the shape of --model.")
+    return reference
 
 
 def training_engine(
@@ -79,3 +133,12 @@ def training_engine(
         engine.store.trained, engine.mesh, config, schedule, scales_loss=scales_loss
     )
     return engine
+
+
+def add_reference(engine: Engine, setup: Setup) -> None:
+    """A frozen second model on the same ranks, if the task needs one."""
+    if (source := setup.reference) is not None:
+        engine.reference = Engine(
+            source.blueprint, setup.placement, engine.mesh, engine.dtype, setup.config
+        )
+        engine.reference.store.load(source.weights(setup.config.seed))

@@ -1,6 +1,6 @@
 """The engine: forward and backward passes over a step's samples, the same on every layout."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
@@ -16,7 +16,7 @@ from plait.optim.optimizer import Optimizer, Update
 from plait.parallel import gradients
 from plait.parallel.mesh import Mesh
 from plait.parallel.store import ParameterStore, Shard
-from plait.train import routing
+from plait.train import gathering, routing
 from plait.train.passes import Passes, Share
 from plait.train.placement import Placement
 
@@ -36,8 +36,11 @@ class Engine:
         """Without `training`, every weight is frozen. Weights come from `store.load`."""
         self.blueprint, self.mesh, self.dtype = blueprint, mesh, dtype
         self.optimizer: Optimizer | None = None
+        self.reference: Engine | None = (
+            None  # without one, the reference is the model less its adapter
+        )
         self._options = training or TrainingOptions()
-        self._gradients_are_complete = False
+        self._has_gradients = self._gradients_are_complete = False
         self._routed: Tensor | None = None  # [layers, experts] since the last update
 
         stages = placement.stages[mesh.pp.rank :: mesh.pp.size]
@@ -61,6 +64,7 @@ class Engine:
     def forward(self, samples: Sequence[Sample], objective: Objective) -> Stats:
         """The objective's metrics over all the samples, without dropout or gradients."""
         examples = self._checked(samples)
+        samples = objective.prepare(self, samples, training=False)
         scales = [1.0] * len(objective.counts(examples))
         return self._run(self._share(samples), objective, scales, step=None)
 
@@ -71,17 +75,19 @@ class Engine:
         examples = self._checked(samples)
         if self._options.records_routes and examples[0].routes is None:
             samples = self.record_routes(samples)
+        samples = objective.prepare(self, samples, training=True)
         share = self._share(samples)
-        depths = range(self.blueprint.spec.mtp_depth + 1)
-        tokens = tuple(sum(max(len(e) - depth, 0) for e in examples) for depth in depths)
-        step = Step(self._loss_scale, tokens, share.microbatches_in_all)
+        step = self._step_of(samples, share)
         if GLOBAL_BALANCE in self._options.layer_losses:
             step = replace(step, expert_shares=self._count_choices(share, step))
         scales = [self._loss_scale / max(count, 1) for count in objective.counts(examples)]
+        self._has_gradients = True
         return self._run(share, objective, scales, step)
 
     def optim_step(self) -> Update:
         assert self.optimizer is not None
+        if not self._has_gradients:
+            raise RuntimeError("there are no gradients: call forward_backward first")
         self._complete_gradients()
         norm = gradients.global_norm(self.store.trained, self.mesh.everyone, self.mesh.device)
         update = self.optimizer.step(norm.item())
@@ -90,7 +96,8 @@ class Engine:
             routing.update_expert_biases(self._biases, self._routed, self.blueprint.spec, rate)
         self.store.publish()
         self.store.clear_gradients()
-        self._gradients_are_complete, self._routed = False, None
+        self._has_gradients = self._gradients_are_complete = False
+        self._routed = None
         return update
 
     @torch.no_grad()
@@ -104,6 +111,43 @@ class Engine:
 
         self._passes.run(share, _no_loss, collect, step=None)
         return recorder.with_routes()
+
+    @torch.no_grad()
+    def visit(
+        self,
+        samples: Sequence[Sample],
+        visit: Callable[[Microbatch, Output], None],
+        *,
+        with_dropout: bool = False,
+        uses_adapter: bool = True,
+    ) -> None:
+        """Show `visit` each of this rank's outputs. Dropout is that of the coming step."""
+        self._checked(samples)
+        share = self._share(samples)
+
+        def finish(batch: Microbatch, output: Output) -> Tensor:
+            visit(batch, output)
+            return _no_loss(batch, output)
+
+        step = self._step_of(samples, share) if with_dropout else None
+        self._passes.run(share, finish, lambda *_: None, step, uses_adapter)
+
+    def per_document(
+        self,
+        samples: Sequence[Sample],
+        read: Callable[[Output, Microbatch], Tensor],
+        width: int,
+        *,
+        with_dropout: bool = False,
+        of_reference: bool = False,
+    ) -> Tensor:
+        model = (self.reference or self) if of_reference else self
+        uses_adapter = not (of_reference and model is self)
+        if of_reference:  # it routes for itself
+            samples = [tuple(replace(e, routes=None) for e in sample) for sample in samples]
+        return gathering.per_document(
+            model, samples, read, width, with_dropout=with_dropout, uses_adapter=uses_adapter
+        )
 
     def changing_state(self) -> list[tuple[str, Shard, Tensor]]:
         """This rank's piece of every tensor that training changes, by its name in a checkpoint."""
@@ -129,6 +173,12 @@ class Engine:
         examples = [example for sample in samples for example in sample]
         routing.check_routes(examples, self.blueprint.spec)
         return examples
+
+    def _step_of(self, samples: Sequence[Sample], share: Share) -> Step:
+        lengths = [len(example) for sample in samples for example in sample]
+        depths = range(self.blueprint.spec.mtp_depth + 1)
+        tokens = tuple(sum(max(length - depth, 0) for length in lengths) for depth in depths)
+        return Step(self._loss_scale, tokens, share.microbatches_in_all)
 
     def _share(self, samples: Sequence[Sample]) -> Share:
         return self._passes.share(samples, self.optimizer.counters.steps if self.optimizer else 0)

@@ -11,7 +11,6 @@ from plait.parallel.world import World
 from plait.train import build
 from plait.train.engine import Engine
 from plait.train.metrics import Record, Sums
-from plait.train.placement import Placement, compute_dtype
 from plait.train.reporters.console import show_summary
 from plait.train.trained_with import adopt_training_settings
 
@@ -33,14 +32,16 @@ def evaluate_model(world: World, config: EvalConfig) -> Record:
         source = open_model(config)
     if source.new_heads:
         raise UserError(f"{config.model} has no MTP head {source.new_heads[0]} to evaluate.")
-    placement = Placement.of(config, source.blueprint.spec, world.size)
-    dtype = compute_dtype(config.torch_dtype, world.device)
-    today = world.broadcast(datetime.date.today())
-    data = build.open_data(world, source, build.open_tokenizer(source, config), config, today)
+    setup = build.prepare(world, source, config, world.broadcast(datetime.date.today()))
+    source, placement, data = setup.source, setup.placement, setup.data
+    assert data is not None
+    if config.task == "dpo" and config.ref_model is None and source.adapter is None:
+        raise UserError("Give --ref_model: DPO's loss compares the model with its reference.")
     if world.is_main:
-        show_summary(config.model, source, placement, world.device, dtype, data, notes)
+        show_summary(config.model, source, placement, world.device, setup.dtype, data, notes)
 
-    engine = Engine(source.blueprint, placement, placement.connect(world), dtype, config)
+    engine = Engine(source.blueprint, placement, placement.connect(world), setup.dtype, config)
     engine.store.load(source.weights())
+    build.add_reference(engine, setup)
     world.barrier()
-    return evaluate(engine, build.objective_for(config, source.blueprint, data), data)
+    return evaluate(engine, setup.objective(), data)

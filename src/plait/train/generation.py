@@ -16,7 +16,7 @@ from plait.config.steps import BatchSettings
 from plait.data import end_of_turn_tokens, prompt_tokens
 from plait.errors import UserError
 from plait.models.layers.context import Pass
-from plait.models.layers.vocabulary import Readout
+from plait.models.readout import Readout
 from plait.parallel.collate import collate
 from plait.parallel.world import World, choose_device
 from plait.train.build import open_tokenizer
@@ -29,6 +29,8 @@ class Chat:
     def __init__(self, config: ChatConfig) -> None:
         source = open_model(config)
         source.require_weights()
+        if source.blueprint.spec.head != "tokens":
+            raise UserError(f"{config.model} gives scores, not text. Use `plait eval`.")
         self._config, self.notes = adopt_training_settings(config, source)
         self._tokenizer = open_tokenizer(source, config)
         self._stops = end_of_turn_tokens(self._tokenizer)
@@ -78,7 +80,7 @@ class Chat:
         decoder = engine.decoders[0].eval()
         new, length = np.array(context), len(context)
         for _ in range(min(room, self._config.max_new_tokens)):
-            batch = collate([Example(new, new, np.zeros(len(new), np.float32))], engine.mesh)
+            batch = collate([Example.of(new, weights=0)], engine.mesh)
             batch = replace(batch, lengths=(length,), positions=batch.positions + length - len(new))
             token = self._pick(decoder(None, batch, _last_logits, run))
             if token in self._stops:

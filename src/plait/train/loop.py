@@ -1,5 +1,6 @@
 """The training loop. It knows steps, evaluation, saving and stopping, and nothing of the layout."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,9 +11,11 @@ from plait.errors import PlaitError
 from plait.objectives.objective import Objective
 from plait.optim.optimizer import Update
 from plait.parallel.world import World
+from plait.train.best import unknown_metric
+from plait.train.callbacks import Hooks
 from plait.train.engine import Engine
 from plait.train.evaluation import evaluate
-from plait.train.metrics import Record, Window, finite_or_none, peak_memory_gib
+from plait.train.metrics import Record, Window, finite_or_none, means_of, peak_memory_gib
 from plait.train.reporters.reporter import Reporter, StepReport
 from plait.train.saving import Saver
 from plait.train.state import RunState
@@ -30,6 +33,7 @@ class Loop:
     saver: Saver
     reporters: Sequence[Reporter]  # only the main rank has any
     stop_rules: Sequence[Rule]
+    hooks: Hooks
     _clock: float = field(default=0.0, init=False)
 
     def run(self) -> Stop | None:
@@ -68,10 +72,13 @@ class Loop:
         state.window.tokens += tokens
         if not update.was_skipped:
             state.window.sums.add(stats)
-        loss = float(stats["loss"].total.sum() / stats["loss"].weight.sum())
+        metrics = means_of(stats, self.data.names)
+        self.hooks.call(
+            "on_step", metrics | {"grad_norm": update.grad_norm, **update.learning_rates}
+        )
         report = StepReport(
             state.step,
-            loss,
+            math.nan if metrics["loss"] is None else metrics["loss"],
             tokens / (time.perf_counter() - self._clock),
             peak_memory_gib(self.world.device),
             update.was_skipped,
@@ -113,13 +120,19 @@ class Loop:
     def _evaluate(self, competes: bool) -> None:
         if self.data.val_names:
             record = evaluate(self.engine, self.objective, self.data)
+            self.hooks.call("on_evaluate", record)
             self._log(record)
+            if self.config.seeks_best and self.world.broadcast(
+                self.state.best.metric not in record
+            ):
+                raise unknown_metric(self.config, record)
             if competes:  # the main rank's figures, lest the last digit divide the ranks
                 self.state.best.compare(self.state.step, self.world.broadcast(record))
 
     def _log(self, record: Record) -> None:
         for reporter in self.reporters:
             reporter.on_log({"step": self.state.step, **record})
+        self.hooks.call("on_log", {"step": self.state.step, **record})
 
     def _save(self, stop: Stop | None) -> None:
         config, state = self.config, self.state
@@ -138,3 +151,4 @@ class Loop:
         if (checkpoint := self.saver.collect(wait=wait)) is not None:
             for reporter in self.reporters:
                 reporter.on_save(checkpoint)
+            self.hooks.call("on_save", checkpoint)

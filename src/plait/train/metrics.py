@@ -35,6 +35,9 @@ class Sums:
         record: Record = {f"{prefix}loss": None}
         for name, totals in self.totals.items():
             record[prefix + name] = _mean(sum(totals), sum(self.weights[name]))
+            if name.startswith("macro_"):  # each class counts alike, if it occurs at all
+                ratios = [t / w for t, w in zip(totals, self.weights[name], strict=True) if w]
+                record[prefix + name] = _mean(sum(ratios), len(ratios))
         depths = [
             record[prefix + name] for name in self.totals if re.fullmatch(r"mtp_\d+_loss", name)
         ]
@@ -54,6 +57,12 @@ class Window:
     tokens: int = 0
     seconds: float = 0.0
     sums: Sums = field(default_factory=Sums)
+
+
+def means_of(stats: Stats, sources: Sequence[str] = ()) -> Record:
+    sums = Sums()
+    sums.add(stats)
+    return sums.means(sources)
 
 
 def finite_or_none(value: float) -> float | None:

@@ -71,6 +71,7 @@ class Passes:
         finish: Callable[[Microbatch, Output], Tensor],
         collect: Callable[[int, Pass], None],
         step: Step | None,
+        uses_adapter: bool = True,
     ) -> None:
         """In training mode if there is a `step`, and with backward passes if autograd is on.
 
@@ -81,7 +82,7 @@ class Passes:
         def run_stage(
             place: int, index: int, payload: Tensor | None, postponed: Postponed | None
         ) -> Tensor:
-            batch, run = microbatches[index], Pass(step, postponed)
+            batch, run = microbatches[index], Pass(step, postponed, uses_adapter=uses_adapter)
             output: Tensor = self._decoders[place](payload, batch, partial(finish, batch), run)
             collect(index, run)
             if output.requires_grad:

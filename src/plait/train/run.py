@@ -1,6 +1,7 @@
 """One rank's whole training run: every check first, then weights, then the loop."""
 
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -13,28 +14,43 @@ from plait.checkpoint.source import open_model
 from plait.config import Config
 from plait.data import Data, chat_template_to_export
 from plait.errors import Stopped, UserError
+from plait.objectives.tokens import TokenObjective
 from plait.optim.schedule import Schedule
 from plait.parallel.world import World
 from plait.terminal import note, say
 from plait.train import build, reporters, resuming, stopping
 from plait.train.allocator import keep_freed_memory
 from plait.train.best import check_metric
+from plait.train.callbacks import Callback, Hooks
 from plait.train.loop import Loop
-from plait.train.placement import Placement, compute_dtype
 from plait.train.reporters.console import show_summary
 from plait.train.restoring import restore_optimizer, trained_weights
 from plait.train.saving import Saver
+from plait.train.session import Session
 from plait.train.state import Identity, RunState, check_same_run
 from plait.train.writing import Writer
 
 
-def train(world: World, config: Config, started: float | None = None) -> Path | Stopped:
+def train(
+    world: World,
+    config: Config,
+    started: float | None = None,
+    objective: TokenObjective | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Path | Stopped:
     """The last checkpoint of a complete run. `started` is when its time limit began."""
     with ExitStack() as cleanup:
-        return _train(world, config, started or time.time(), cleanup)
+        return _train(world, config, started or time.time(), objective, callbacks, cleanup)
 
 
-def _train(world: World, config: Config, started: float, cleanup: ExitStack) -> Path | Stopped:
+def _train(
+    world: World,
+    config: Config,
+    started: float,
+    users_objective: TokenObjective | None,
+    callbacks: Sequence[Callback],
+    cleanup: ExitStack,
+) -> Path | Stopped:
     reporters.check_installed(config)
     in_use = [Path(name) for name in (config.model, *config.adapters)]
     config, notes = resuming.apply_finetune(config)
@@ -47,16 +63,14 @@ def _train(world: World, config: Config, started: float, cleanup: ExitStack) -> 
 
     with world.first_rank_first():
         source = open_model(config, with_weights=not config.from_scratch)
-    source, config = build.choose_tuner(source, config)
-    placement = Placement.of(config, source.blueprint.spec, world.size)
-    dtype = compute_dtype(config.torch_dtype, world.device)
-    tokenizer = build.open_tokenizer(source, config)
-    data = build.open_data(world, source, tokenizer, config, state.started)
-    objective = build.objective_for(config, source.blueprint, data)
+    setup = build.prepare(world, source, config, state.started)
+    source, config, placement, data = setup.source, setup.config, setup.placement, setup.data
+    assert data is not None
+    objective = setup.objective(users_objective)
     schedule = Schedule.of(config, data.total_steps)
-    identity = Identity.of(config, source.fingerprint(), data.fingerprint, schedule)
+    identity = Identity.of(config, setup.fingerprint(), data.fingerprint, schedule)
     state.best = state.best.judged_as(config)
-    check_metric(config, state.best, objective, data)
+    check_metric(config, state.best, objective, data, may_grow=bool(callbacks))
     is_complete = keeps_optimizer = False
     if checkpoint is not None:
         check_same_run(state, identity, checkpoint)
@@ -76,9 +90,9 @@ def _train(world: World, config: Config, started: float, cleanup: ExitStack) -> 
             note(f"{damage}. Passing over it, and keeping it as {output_dir.set_aside(damaged)}.")
         replace_file(folder / "args.json", json_bytes(settings))
         notes.insert(0, _describe(config, data))
-        show_summary(config.model, source, placement, world.device, dtype, data, notes)
+        show_summary(config.model, source, placement, world.device, setup.dtype, data, notes)
     _check_shared(world, folder)
-    template = chat_template_to_export(tokenizer)
+    template = chat_template_to_export(setup.tokenizer)
     exporter = Exporter(source, config.torch_dtype, config.max_shard_size, template, world.group)
     writer = Writer(world, config, exporter, settings, in_use).with_saved_base()
     if checkpoint is not None and resuming.is_own(checkpoint, config):
@@ -97,6 +111,8 @@ def _train(world: World, config: Config, started: float, cleanup: ExitStack) -> 
     else:
         engine.store.load(source.weights(config.seed), trained_weights(checkpoint, source, config))
         restore_optimizer(engine, checkpoint if keeps_optimizer else None, state)
+    build.add_reference(engine, setup)
+    session = Session(world, setup, engine, users_objective)
 
     with ExitStack() as running:
         active = reporters.start(running, config, settings, state, data) if world.is_main else []
@@ -105,11 +121,17 @@ def _train(world: World, config: Config, started: float, cleanup: ExitStack) -> 
         signals = cleanup.enter_context(stopping.listen_for_signals(world).caught())
         rules: list[stopping.Rule] = [
             partial(stopping.no_improvement, config, state.best),
+            lambda: stopping.asked(session._stop_reason),
             partial(stopping.signalled, signals),
         ]
         if minutes := config.exit_duration_in_mins:
             rules.append(stopping.TimeLimit(minutes, started, saver.seconds_needed))
-        stop = Loop(world, config, engine, objective, data, state, saver, active, rules).run()
+        hooks = Hooks(callbacks, session)
+        hooks.call("on_train_begin")
+        stop = Loop(
+            world, config, engine, objective, data, state, saver, active, rules, hooks
+        ).run()
+    hooks.call("on_train_end")
     assert saver.latest is not None
     if world.is_main:
         if config.streaming:  # only now is it known how many rows were dropped

@@ -40,6 +40,10 @@ def no_improvement(config: Config, best: Best) -> Stop | None:
     return Stop(reason, is_final=True)
 
 
+def asked(reason: str | None) -> Stop | None:
+    return None if reason is None else Stop(reason, is_final=True)
+
+
 def listen_for_signals(world: World) -> Signals:
     def acknowledge(number: signal.Signals) -> None:
         if world.is_main:

@@ -8,16 +8,28 @@ from plait.config import ChatConfig, EvalConfig
 
 C = TypeVar("C", ChatConfig, EvalConfig)
 
-# They shape the prompts that the model learned from, and say which heads it has.
-_ADOPTED = ("system", "stage", "mtp_num_layers", "mtp_shared_weights")
+# They shape the prompts that the model learned from, and say which heads and loss it has.
+_ADOPTED = (
+    *("system", "stage", "mtp_num_layers", "mtp_shared_weights"),
+    *("task_type", "loss_type", "infonce_temperature", "beta", "ref_model"),
+)
 
 
 def adopt_training_settings(config: C, source: ModelSource) -> tuple[C, list[str]]:
     """Fill in the flags that the user left out, with a note for each."""
     path = source.tuned_folder / "args.json"
-    if not path.exists():
-        return config, []
-    trained = read_json(path)
+    trained = read_json(path) if path.exists() else {}
+    if source.blueprint.spec.head == "scores":
+        trained.setdefault("task_type", "seq_cls")
+    if trained.get("stage") == "dpo":
+        if source.adapter is None:
+            trained["ref_model"] = trained.get("ref_model") or trained.get("model")
+        if isinstance(config, ChatConfig) or "stage" in config.model_fields_set:
+            trained |= dict.fromkeys(("stage", "loss_type", "beta", "ref_model"))
+    if "task_type" in config.model_fields_set and config.model_dump()["task_type"] != trained.get(
+        "task_type"
+    ):
+        trained["loss_type"] = None
     adopted = {
         name: trained[name]
         for name in _ADOPTED

@@ -25,12 +25,15 @@ _BALANCE_FIELDS = {
 def choose_tuner(source: ModelSource, config: Config) -> tuple[ModelSource, Config]:
     """The model with what is to be trained, and the settings with an adapter's own filled in."""
     blueprint = source.blueprint
+    # What is new in the model has no base weights for an adapter to build on.
+    new = ["score"] * (blueprint.spec.head == "scores")
+    new += ["embedding", "head"] * source.has_new_tokens
     if blueprint.lora is not None:
         config = _adopt_adapter(config, blueprint.lora)
-        _check_adapter_modules(config, blueprint)
+        _check_adapter_modules(config, blueprint, new)
         blueprint = blueprint.with_lora(replace(blueprint.lora, dropout=config.lora_dropout))
     elif config.tuner_type == "lora":
-        blueprint = blueprint.with_lora(_new_adapter(config, blueprint))
+        blueprint = blueprint.with_lora(_new_adapter(config, blueprint, new))
     blueprint = replace(blueprint, frozen=_frozen(config, blueprint))
     _check_needs(config, blueprint)
     return replace(source, blueprint=blueprint), config
@@ -97,8 +100,9 @@ def _check_needs(config: Config, blueprint: Blueprint) -> None:
         raise UserError("Nothing is left to train. Check --target_modules.")
 
 
-def _new_adapter(config: Config, blueprint: Blueprint) -> LoraPlan:
-    saved = match_saved(blueprint.modules, config.modules_to_save)
+def _new_adapter(config: Config, blueprint: Blueprint, new: list[str]) -> LoraPlan:
+    named = match_saved(blueprint.modules, config.modules_to_save)
+    saved = [link for link in blueprint.modules if link in named or link.parts[0] in new]
     targets = match_targets(blueprint.linears, config.target_modules, config.target_regex)
     if not config.dsa_indexer_loss_coeff:
         targets = [link for link in targets if _INDEXER not in link.name]
@@ -131,11 +135,11 @@ def _adopt_adapter(config: Config, plan: LoraPlan) -> Config:
     return config.replace(**own)
 
 
-def _check_adapter_modules(config: Config, blueprint: Blueprint) -> None:
+def _check_adapter_modules(config: Config, blueprint: Blueprint, new: list[str]) -> None:
     """Flags that choose modules cannot change an adapter that exists."""
     plan = blueprint.lora
     assert plan is not None
-    asked = _new_adapter(config, blueprint)
+    asked = _new_adapter(config, blueprint, new)
     for flags, differs in (
         (("target_modules", "target_regex"), asked.targets != plan.targets),
         (("modules_to_save",), asked.saved != plan.saved),

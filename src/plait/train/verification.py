@@ -53,24 +53,25 @@ def verify(world: World, config: VerifyConfig) -> Comparison:
     if "aux_loss" in config.balance_coefficients:
         raise UserError("aux_loss depends on the layout by definition. Verify with seq_aux_loss.")
     quiet = config.replace(attention_dropout=0, hidden_dropout=0, lora_dropout=0)
-    source, tuned = build.choose_tuner(source, quiet)
+    setup = build.prepare(world, source, quiet, world.broadcast(datetime.date.today()))
+    source, tuned, placement, data = setup.source, setup.config, setup.placement, setup.data
+    assert data is not None
     blueprint = source.blueprint
-    placement = Placement.of(tuned, blueprint.spec, world.size)
-    today = world.broadcast(datetime.date.today())
-    data = build.open_data(world, source, build.open_tokenizer(source, tuned), tuned, today)
     schedule = Schedule.of(tuned, data.total_steps)
 
     engine = build.training_engine(world, blueprint, placement, tuned, schedule)
     engine.store.load(source.weights(config.seed))
+    build.add_reference(engine, setup)
     reference = None
     if world.is_main:
         alone = Placement.of(LayoutSettings(), blueprint.spec, ranks=1)
         plain = tuned.replace(recompute_granularity="none")
         reference = build.training_engine(World(world.device), blueprint, alone, plain, schedule)
         reference.store.load(source.weights(config.seed))
+        build.add_reference(reference, replace(setup, placement=alone))
 
     comparison = Comparison(str(placement.layout), config.tolerance or _TOLERANCES[engine.dtype])
-    objective = build.objective_for(tuned, blueprint, data)
+    objective = setup.objective()
     for batch in islice(data.train_batches(), config.verify_steps):
         _compare_step(world, engine, reference, batch, objective, comparison)
     if world.is_main and not comparison.steps:
@@ -81,6 +82,8 @@ def verify(world: World, config: VerifyConfig) -> Comparison:
 def _open(config: VerifyConfig) -> ModelSource:
     if not config.tiny:
         return open_model(config, with_weights=not config.from_scratch)
+    if config.ref_model is not None:
+        raise UserError("--tiny true makes its own reference: leave out --ref_model.")
     source = open_model(config, with_weights=False)
     tiny = replace(source.blueprint, spec=source.blueprint.spec.shrunk())
     return replace(source, blueprint=tiny, base=None, adapter=None, heads=None)

@@ -109,7 +109,7 @@ class Writer:
         assert state.identity is not None
         source = self.exporter.source
         try:
-            if source.fingerprint() == state.identity.model:
+            if state.identity.model.startswith(source.fingerprint()):
                 return
             cause = "Its weights differ."
         except Exception as error:  # safetensors has its own kinds, as for a missing tensor

@@ -38,9 +38,16 @@ class Family:
     file_renames: tuple[tuple[str, str], ...] = ()
     expert_names: tuple[str, str, str] | None = None  # gate, up, down
     stores_mtp_as_layers: bool = False
+    # A user's family reads its config as that of the family which it is like.
+    like: str | None = None
+    adapt_config: Callable[[dict[str, Any]], dict[str, Any]] = dict
+
+    @property
+    def config_type(self) -> str:
+        return self.like or self.model_type
 
     def rows(self, layers: int) -> list[Link]:
-        rows = list(self.outer_rows)
+        rows = [*self.outer_rows, Link("score", ("score",))]
         for index in range(layers):
             rows += under(self._layer_prefix(index), f"layers.{index}.", self.layer_rows)
         return rows

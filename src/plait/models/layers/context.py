@@ -64,7 +64,9 @@ class Pass:
         step: Step | None = None,
         postponed: Postponed | None = None,
         cache: KeyValueCache | None = None,
+        uses_adapter: bool = True,
     ) -> None:
+        self.uses_adapter = uses_adapter
         self.step, self.postponed, self.cache = step, postponed, cache
         self.losses: list[tuple[str, Stat]] = []
         self.expert_counts: dict[

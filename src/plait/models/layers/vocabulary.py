@@ -1,11 +1,8 @@
 """The token embedding and the output head. TP ranks divide the vocabulary, with no added rows."""
 
-from dataclasses import dataclass
-
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plait.kernels.cross_entropy import CrossEntropy, cross_entropy, default_chunk_tokens
 from plait.models.layers.context import BuildContext
 from plait.parallel.sharding import Init, ParameterSpec, declare
 
@@ -44,33 +41,3 @@ class PositionEmbedding(nn.Module):
 
     def forward(self, positions: Tensor) -> Tensor:
         return F.embedding(self.tp.own_tokens(positions), self.weight)
-
-
-@dataclass(frozen=True)
-class Readout:
-    """The model's final states and its head. It is valid during the forward pass only."""
-
-    states: Tensor  # [tokens, hidden], after `TensorParallel.enter`
-    head: TokenMatrix
-    logit_scale: float
-    trains_head: bool = True
-    ahead: tuple["Readout", ...] = ()  # of each MTP depth
-
-    def cross_entropy(self, at: Tensor, targets: Tensor, weights: Tensor) -> CrossEntropy:
-        tp, rows = self.head.tp, self.head.rows
-        return cross_entropy(
-            self._scaled_states(at),
-            self.head.weight if self.trains_head else self.head.weight.detach(),
-            targets - rows.start,
-            weights,
-            tp.join_vocabulary if tp.group.size > 1 else None,
-            default_chunk_tokens(rows.length // tp.group.size, self.states.device),
-        )
-
-    def logits(self, at: Tensor) -> Tensor:
-        """[len(at), this rank's part of the vocabulary], for generation."""
-        return F.linear(self._scaled_states(at), self.head.weight).float()
-
-    def _scaled_states(self, at: Tensor) -> Tensor:
-        states = self.states.index_select(0, at)
-        return states if self.logit_scale == 1 else states * self.logit_scale

@@ -1,0 +1,43 @@
+"""The base of objectives that judge whole documents, and take a mean over rows."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from plait.batch import Example, Microbatch, Stat, Stats, rows_of
+from plait.objectives.objective import Objective, Output
+
+
+@dataclass(frozen=True)
+class RowObjective(Objective):
+    """Every CP rank computes every row's loss, whose gradient reaches that rank's own tokens."""
+
+    sources: int
+    metrics: ClassVar[tuple[str, ...]] = ()
+
+    def per_row(self, output: Output, batch: Microbatch) -> Mapping[str, Tensor]:
+        """`loss` and each of `metrics`, as [rows]."""
+        raise NotImplementedError
+
+    def counts(self, examples: Sequence[Example]) -> list[float]:
+        return [len(rows_of(examples))]
+
+    def empty_stats(self, device: torch.device) -> Stats:
+        metrics = {name: Stat.zeros(device) for name in self.metrics}
+        return {"loss": Stat.zeros(device, self.sources)} | metrics
+
+    def __call__(
+        self, output: Output, batch: Microbatch, scales: Sequence[float]
+    ) -> tuple[Tensor, Stats]:
+        values = self.per_row(output, batch)
+        stats = self.stats_of(values, batch) if output.reports_documents else {}
+        return values["loss"].sum() * scales[0], stats
+
+    def stats_of(self, values: Mapping[str, Tensor], batch: Microbatch) -> Stats:
+        sources = [example.source for example in batch.examples if example.part == 0]
+        loss = values["loss"]
+        by_source = Stat.by_index(loss, loss.new_tensor(sources, dtype=torch.long), self.sources)
+        return {"loss": by_source} | {name: Stat.of(values[name]) for name in self.metrics}

@@ -1,0 +1,78 @@
+"""The public way to write an objective: as a function of each token's log-probability."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from plait.batch import Example, Microbatch, Stat, Stats
+from plait.errors import UserError
+from plait.objectives.objective import Objective, Output
+
+
+class TokenObjective:
+    """Subclass this. Plait takes the mean over all of a step's supervised tokens, on any layout."""
+
+    metrics: Sequence[str] = ()
+
+    def per_token(self, log_probs: Tensor, values: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """`loss`, and each name in `metrics`, for some of the supervised tokens.
+
+        All tensors are [tokens], and may be empty. `values` holds those tokens' `ids` and
+        `weights`, and whatever else was given to `Example.of`.
+        """
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class _Values(Mapping[str, Tensor]):
+    """An empty micro-batch cannot know the examples' names, and so answers to any."""
+
+    batch: Microbatch
+
+    def __getitem__(self, name: str) -> Tensor:
+        batch = self.batch
+        if name in ("ids", "weights"):
+            return batch.targets if name == "ids" else batch.weights
+        arrays = [np.zeros(0, np.float32), *(example.values[name] for example in batch.examples)]
+        return batch.weights.new_tensor(np.concatenate(arrays))[batch.target_places()]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(
+            ["ids", "weights", *(self.batch.examples[0].values if self.batch.examples else ())]
+        )
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+
+@dataclass(frozen=True)
+class UsersObjective(Objective):
+    user: TokenObjective
+    sources: int = 1
+
+    def counts(self, examples: Sequence[Example]) -> list[float]:
+        return [float(sum(np.count_nonzero(example.weights) for example in examples))]
+
+    def empty_stats(self, device: torch.device) -> Stats:
+        metrics = {name: Stat.zeros(device) for name in self.user.metrics}
+        return metrics | {"loss": Stat.zeros(device, self.sources)}
+
+    def __call__(
+        self, output: Output, batch: Microbatch, scales: Sequence[float]
+    ) -> tuple[Tensor, Stats]:
+        log_probs = output.log_probs()
+        results = self.user.per_token(log_probs, _Values(batch))
+        names = {"loss", *self.user.metrics}
+        if results.keys() != names or any(r.shape != log_probs.shape for r in results.values()):
+            raise UserError(
+                f"{type(self.user).__name__}.per_token must return {sorted(names)}, each with one "
+                "value for each token. List further metrics in its `metrics`."
+            )
+        stats = {name: Stat.of(values) for name, values in results.items()}
+        stats["loss"] = Stat.by_index(results["loss"], batch.sources, self.sources)
+        return results["loss"].sum() * scales[0], stats
