@@ -7,6 +7,7 @@ import torch
 from plait.checkpoint import folders
 from plait.checkpoint.checksums import find_damage
 from plait.checkpoint.export import Exporter
+from plait.checkpoint.megatron.arguments import caveats
 from plait.checkpoint.megatron.names import check_supported
 from plait.checkpoint.megatron.writing import MegatronExporter
 from plait.checkpoint.pieces import Pieces
@@ -57,7 +58,8 @@ def _write(
     if config.to_mcore:
         exporter = MegatronExporter(*options)
         exporter.write(draft, weights)
-        return [*_kept(exporter.carried, "Megatron"), f"wrote Megatron's checkpoint to {folder}"]
+        notes = (*caveats(source.blueprint.spec), *_kept(exporter.carried, "Megatron"))
+        return [*notes, f"wrote Megatron's checkpoint to {folder}"]
     if source.adapter is None or config.merge_lora:
         Exporter(*options).write_model(draft, weights)
         return [*_kept(source.unused_tensors, "Plait"), f"wrote the model to {folder}"]

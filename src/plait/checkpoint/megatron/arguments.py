@@ -37,6 +37,20 @@ def describe(spec: ModelSpec, config: Mapping[str, Any]) -> dict[str, Any]:
     return arguments
 
 
+def caveats(spec: ModelSpec) -> list[str]:
+    """Where Megatron computes something else than transformers with the same weights."""
+    router, found = spec.router, []
+    if router is None:
+        return []
+    if router.top_groups < router.groups and (best := router.top_k // router.top_groups) != 2:
+        found.append(f"Megatron scores a group by its {best} best experts, and Plait by its 2 best")
+    if router.scoring == "sigmoid" and router.normalises != (router.top_k > 1):
+        found.append(
+            "Megatron ignores norm_topk_prob, and normalises if it chooses several experts"
+        )
+    return [f"{text}, so their logits will differ" for text in found]
+
+
 def check_agreement(common: Mapping[str, Any], described: Mapping[str, Any], folder: Path) -> None:
     """`common` is the checkpoint's own state. Converters often leave the arguments out."""
     version = common.get("checkpoint_version")

@@ -28,7 +28,7 @@ _REMEDY = "Give --model the config that this checkpoint was made from."
 class MegatronModel:
     path: Path  # as the user named it
     stored: Stored
-    notes: tuple[str, ...]  # on what the checkpoint holds besides
+    notes: tuple[str, ...]  # for the user, on what is left out or differs
 
 
 def open_checkpoint(root: Path, blueprint: Blueprint, config: Mapping[str, Any]) -> MegatronModel:
@@ -56,7 +56,7 @@ def open_checkpoint(root: Path, blueprint: Blueprint, config: Mapping[str, Any])
         shape, dtype = link.shape(blueprint.shapes), parameters.dtype(link)
         stored[link.name] = _Linked(path, link.name, shape, dtype, link, parameters)
 
-    notes = []
+    notes = arguments.caveats(blueprint.spec)
     if any(map(_OPTIMIZER.match, everything)):
         notes.append("Megatron's optimizer state is not read")
     if rows := parameters.padding_rows:
