@@ -32,14 +32,27 @@ def parse(
     fixed = fixed or {}
     fields = {name: field for name, field in kind.model_fields.items() if name not in fixed}
     parser = _build_parser(kind, fields, command, description)
-    given = vars(parser.parse_args(list(_respell(arguments, fields, command))))
+    problems: list[str] = []  # the user is told of all at once
+    known = list(_known_arguments(arguments, parser, fields, problems))
+    given = vars(parser.parse_args(known))
     file = given.pop("file", None)
-    values = _read_file(Path(file), fields, fixed) if file else {}
-    values |= {name: _from_text(fields.get(name), value) for name, value in given.items()}
-
-    notices = [foreign.notice_for(name, values[name]) for name in values if name not in fields]
-    own = {name: value for name, value in values.items() if name in fields}
-    return kind(**own, **fixed), notices
+    layers = (
+        _read_file(Path(file), fields, fixed, problems) if file else {},
+        {name: _from_text(fields.get(name), value) for name, value in given.items()},
+    )
+    values, notices = {}, []
+    for layer in layers:
+        translated = foreign.translate(layer, fields)
+        values |= translated.values
+        notices += translated.notices
+        problems += translated.problems
+    try:
+        settings = kind(**values, **fixed)
+    except UserError as error:
+        problems.append(str(error))
+    if problems:
+        raise UserError("\n".join(problems))
+    return settings, notices
 
 
 class _Parser(argparse.ArgumentParser):
@@ -64,8 +77,6 @@ def _build_parser(
         section = parser.add_argument_group(vars(group)["topic"])
         for name in filter(fields.__contains__, vars(group)["__pydantic_fields__"]):
             section.add_argument(f"--{name}", **_argument_options(fields[name]))
-    for name in (foreign.IGNORED | foreign.UNSUPPORTED.keys()) - fields.keys():
-        parser.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
     return parser
 
 
@@ -108,23 +119,27 @@ def _from_text(field: FieldInfo | None, value: Any) -> Any:
     return None if unset and NoneType in _flatten(field.annotation) else value
 
 
-def _respell(
-    arguments: Sequence[str], fields: Mapping[str, FieldInfo], command: str
+def _known_arguments(
+    arguments: Sequence[str], parser: _Parser, fields: Mapping[str, FieldInfo], problems: list[str]
 ) -> Iterator[str]:
-    """Turn Megatron's dashed names into ours, and refuse unknown ones with a suggestion."""
+    """With Megatron's dashed names turned into ours. The parser learns the foreign ones."""
+    accepted, is_known = {*fields, "help"}, True
     for argument in arguments:
-        if not (match := _FLAG.fullmatch(argument)):
+        if match := _FLAG.fullmatch(argument):
+            name = match[1].replace("-", "_")
+            if name not in accepted and foreign.is_foreign(name, fields):
+                parser.add_argument(f"--{name}", nargs="*", help=argparse.SUPPRESS)
+                accepted.add(name)
+            if not (is_known := name in accepted):
+                hint = did_you_mean(name, fields, "--") or f" See `{parser.prog} --help`."
+                problems.append(f"Unknown flag --{match[1]} for `{parser.prog}`.{hint}")
+            argument = f"--{name}{match[2] or ''}"
+        if is_known:
             yield argument
-            continue
-        name = match[1].replace("-", "_")
-        if name not in fields and name != "help" and not foreign.is_foreign(name):
-            hint = did_you_mean(name, fields, "--") or f" See `plait {command} --help`."
-            raise UserError(f"Unknown flag --{match[1]} for `plait {command}`.{hint}")
-        yield f"--{name}{match[2] or ''}"
 
 
 def _read_file(
-    path: Path, fields: Mapping[str, FieldInfo], fixed: Mapping[str, Any]
+    path: Path, fields: Mapping[str, FieldInfo], fixed: Mapping[str, Any], problems: list[str]
 ) -> dict[str, Any]:
     try:
         content = path.read_bytes()  # the YAML reader finds the encoding
@@ -147,8 +162,8 @@ def _read_file(
         if name in fixed:
             if values[key.value] != fixed[name]:
                 raise UserError(f"{place}: this command needs {name}: {spell(fixed[name])}.")
-        elif name in fields or foreign.is_foreign(name):
+        elif name in fields or foreign.is_foreign(name, fields):
             settings[name] = values[key.value]
         else:
-            raise UserError(f"{place}: unknown setting {name}.{did_you_mean(name, fields)}")
+            problems.append(f"{place}: unknown setting {name}.{did_you_mean(name, fields)}")
     return settings
