@@ -217,6 +217,7 @@ def test_the_length_limit_is_for_each_document(tiny, tmp_path):
             rows_for("single"),
             "cannot know every",
         ),
+        ("sft", {"task_type": "seq_cls"}, [{"text": "a", "label": [0, 1, 0]}], "repeats some"),
         ("sft", {"task_type": "embedding"}, rows_for("listwise"), "takes one positive"),
     ],
 )
@@ -234,6 +235,19 @@ def test_a_label_that_training_lacks_is_refused(run, tmp_path, capsys):
     assert (
         f"val.jsonl: The label 'fox' is none of the model's {len(WORDS)}" in capsys.readouterr().err
     )
+
+
+def test_rows_that_end_in_the_padding_token_get_a_warning(run, tmp_path, capsys):
+    rows = [{"text": f"{word}<|end|>", "label": word} for word in WORDS]
+    train(run, {"task_type": "seq_cls", "dataset": write_rows(tmp_path / "rows.jsonl", rows)})
+    assert "rows end with the config's pad_token_id" in capsys.readouterr().out
+
+
+def test_the_preview_shows_labels_and_new_tokens(tiny, tmp_path, capsys):
+    rows = write_rows(tmp_path / "rows.jsonl", [{"text": "a<new>", "label": "yes"}])
+    flags = {"task_type": "seq_cls", "new_special_tokens": "<new>"}
+    assert plait("data", model=tiny("llama"), dataset=rows, **flags) == 0
+    assert "Example 1: 2 tokens, label 'yes'" in capsys.readouterr().out
 
 
 def with_spare_rows(folder):

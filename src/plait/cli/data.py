@@ -16,8 +16,16 @@ def run(command: str, flags: Sequence[str]) -> int:
     from plait.data.preview import export_indexed, preview
     from plait.terminal import say
 
-    config_file, tokenizer_folder = _locate(config)
-    vocab_size, max_positions = _sizes(config_file)
+    if config.new_special_tokens or config.external_plugins:
+        from plait.checkpoint.source import open_model
+        from plait.train.tasks import with_new_tokens
+
+        source = with_new_tokens(open_model(config, with_weights=bool(config.adapters)), config)
+        spec, tokenizer_folder = source.blueprint.spec, source.tokenizer_folder
+        vocab_size, max_positions = spec.vocab_size, spec.max_positions
+    else:
+        config_file, tokenizer_folder = _locate(config)
+        vocab_size, max_positions = _sizes(config_file)
     tokenizer = load_tokenizer(
         tokenizer_folder,
         trust_remote_code=config.trust_remote_code,

@@ -108,7 +108,7 @@ def _label(value: Any, *, in_list: bool = False) -> Label:
         elif _NUMBER.fullmatch(value):
             value = int(value) if value.lstrip("+-").isdecimal() else float(value)
     if isinstance(value, list) and not in_list:
-        return [_label(item, in_list=True) for item in value]
+        return _label_list([_label(item, in_list=True) for item in value])
     if isinstance(value, float) and math.isfinite(value):
         return float(value)
     if isinstance(value, int):
@@ -116,6 +116,18 @@ def _label(value: Any, *, in_list: bool = False) -> Label:
     if isinstance(value, str) and value:
         return value
     raise BadRow(f"a label must be a name, a number or a list of them, not {kind_of(value)}")
+
+
+def _label_list(items: list[Any]) -> list[Any]:
+    kinds = set(map(type, items))
+    if kinds == {int, float}:
+        return [float(item) for item in items]
+    if kinds == {int} and len(set(items)) < len(items):
+        raise BadRow(
+            "a list of whole numbers names the classes that apply, and this one repeats some. For "
+            "one number for each output, write them with a point, as in [0.0, 1.0, 0.0]"
+        )
+    return items
 
 
 def _text(value: Any) -> str:

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -62,13 +63,15 @@ def build_mesh(
         replicas = math.gcd(layout.instances, count) if sharded else count
         return groups.holders(grid.view(layout.pp, replicas, -1, parts))
 
+    pp = groups.own(_along(grid, 0))
+    _connect_neighbours(pp, world.device)
     return Mesh(
         layout,
         world.device,
         everyone=groups.own(grid.view(1, -1)),
         tp=groups.own(_along(grid, 3)),
         cp=groups.own(_along(grid, 2)),
-        pp=groups.own(_along(grid, 0)),
+        pp=pp,
         ep=groups.own(grid.view(-1, layout.ep)),
         stage=groups.own(grid.view(layout.pp, -1)),
         pipeline_ends=groups.own(_along(grid, 0)[:, [0, -1]]) if layout.pp > 1 else Group(),
@@ -113,6 +116,17 @@ class _Groups:
                 mesh_dim_names=("replicate", "shard"),
             )
         return Holders(shards, replicas, mesh)
+
+
+def _connect_neighbours(pp: Group, device: torch.device) -> None:
+    """NCCL has a communicator for each pair that sends. One message round the ring makes them."""
+    if pp.size == 1:
+        return
+    message = torch.zeros(1, device=device)
+    send = partial(dist.send, message, group=pp.handle, group_dst=(pp.rank + 1) % pp.size)
+    receive = partial(dist.recv, message, group=pp.handle, group_src=(pp.rank - 1) % pp.size)
+    for operation in (send, receive) if pp.rank == 0 else (receive, send):
+        operation()
 
 
 def _along(grid: Tensor, axis: int) -> Tensor:

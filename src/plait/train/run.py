@@ -18,7 +18,7 @@ from plait.objectives.tokens import TokenObjective
 from plait.optim.schedule import Schedule
 from plait.parallel.world import World
 from plait.terminal import note, say
-from plait.train import build, reporters, resuming, stopping
+from plait.train import build, reporters, resuming, stopping, tasks
 from plait.train.allocator import keep_freed_memory
 from plait.train.best import check_metric
 from plait.train.callbacks import Callback, Hooks
@@ -89,7 +89,7 @@ def _train(
         for damaged, damage in start.damaged.items():
             note(f"{damage}. Passing over it, and keeping it as {output_dir.set_aside(damaged)}.")
         replace_file(folder / "args.json", json_bytes(settings))
-        notes.insert(0, _describe(config, data))
+        notes = [_describe(config, data), *notes, *tasks.pooling_notes(source, data)]
         show_summary(config.model, source, placement, world.device, setup.dtype, data, notes)
     _check_shared(world, folder)
     template = chat_template_to_export(setup.tokenizer)

@@ -101,6 +101,9 @@ class Session:
         world, source, config, target = self._world, self._setup.source, self.config, Path(folder)
         if world.from_main(lambda: target.exists() and any(target.iterdir())):
             raise UserError(f"{target} is not empty. Export to a new folder.")
+        is_whole = merge_lora or source.blueprint.lora is None
+        if not is_whole and (source.base is None or source.megatron):
+            raise UserError("This adapter's base weights are in no folder. Use merge_lora=True.")
         template = chat_template_to_export(self.tokenizer)
         exporter = Exporter(
             source, config.torch_dtype, config.max_shard_size, template, world.group
@@ -116,7 +119,6 @@ class Session:
                 write_pieces(scratch, "weights", world.rank, mine)
             with folders.writing_together(target, world):
                 weights = FirstOf([Pieces(scratch, "weights"), source.weights(config.seed)])
-                is_whole = merge_lora or source.blueprint.lora is None
                 (exporter.write_model if is_whole else exporter.write_adapter)(draft, weights)
             if world.is_main:
                 shutil.rmtree(scratch)

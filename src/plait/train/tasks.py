@@ -82,6 +82,19 @@ def with_head(
     return reshaping.changed(source, changes)
 
 
+def pooling_notes(source: ModelSource, data: Data) -> list[str]:
+    """Plait pools at the last token, and transformers at the last that is not padding."""
+    samples = [*data.training, *data.validation][0].samples
+    if source.blueprint.spec.head != "scores" or not samples:
+        return []
+    if samples[0][0].tokens[-1] != source.config.get("pad_token_id"):
+        return []
+    return [
+        "WARNING: rows end with the config's pad_token_id, which transformers would skip when it "
+        "scores them. Set another one in the export's config.json."
+    ]
+
+
 def _head_changes(config: Config | EvalConfig, data: Data | None, existing: Labels | None) -> dict:
     if config.task != "seq_cls":
         return {} if existing and len(existing.names) == 1 else dict(_ONE_SCORE)

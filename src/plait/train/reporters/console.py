@@ -11,6 +11,7 @@ from rich.console import Console
 
 from plait.checkpoint.source import ModelSource
 from plait.data import Data
+from plait.models.blueprint import SCORE
 from plait.terminal import open_console
 from plait.train.metrics import Record
 from plait.train.placement import Placement
@@ -48,6 +49,11 @@ def _describe(name: str, source: ModelSource) -> Iterable[str]:
     yield line
     if source.base is None:
         yield "starting from RANDOM weights"
+    if blueprint.spec.head == "scores":
+        is_new = source.base is None or SCORE not in source.base
+        kind = source.config.get("problem_type") or "scoring"
+        age = "new " if is_new and source.adapter is None else ""
+        yield f"a {age}head of {blueprint.spec.scores} for {kind.replace('_', ' ')}"
     if new := source.new_heads:
         yield f"MTP heads that start from random weights: {', '.join(map(str, new))}"
     if unused := source.unused_tensors:

@@ -1,0 +1,64 @@
+"""The public flags and Python names. `python -m tests.promises.test_interface` adds new ones."""
+
+import inspect
+from pathlib import Path
+
+import plait
+from plait import config
+from plait.cli import COMMANDS
+from plait.config.base import spell
+from plait.config.preview import PreviewConfig
+
+SNAPSHOT = Path(__file__).with_name("interface.txt")
+SETTINGS = {
+    "train": config.Config,
+    "eval": config.EvalConfig,
+    "chat": config.ChatConfig,
+    "export": config.ExportConfig,
+    "verify": config.VerifyConfig,
+    "data": PreviewConfig,
+}
+
+
+def describe(name, function):
+    yield name
+    for place, parameter in enumerate(inspect.signature(function).parameters.values()):
+        position = place if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else "by name"
+        need = "required" if parameter.default is parameter.empty else "optional"
+        yield f"{name}({parameter.name}): {position}, {need}"
+
+
+def interface():
+    yield from (f"plait {command}" for command in COMMANDS)
+    for command, kind in SETTINGS.items():
+        for name, field in kind.model_fields.items():
+            is_inherited = kind is not config.Config and issubclass(kind, config.Config)
+            if not (is_inherited and name in config.Config.model_fields):
+                yield f"{command} --{name} {'?' if field.is_required() else spell(field.default)}"
+    for name in plait.__all__:
+        public = getattr(plait, name)
+        if inspect.isfunction(public):
+            yield from describe(name, public)
+            continue
+        yield name
+        for member, value in vars(public).items():
+            is_public = not member.startswith("_") or (name, member) == ("Trainer", "__init__")
+            if name == "Config" or not is_public:  # Config's fields are the flags
+                continue
+            if isinstance(value, property):
+                yield f"{name}.{member}"
+            elif inspect.isroutine(getattr(public, member)):
+                yield from describe(f"{name}.{member}", getattr(public, member))
+
+
+def test_nothing_that_was_promised_has_changed():
+    assert set(SNAPSHOT.read_text().splitlines()) - set(interface()) == set()
+
+
+def test_every_addition_is_promised_on_purpose():
+    assert set(interface()) - set(SNAPSHOT.read_text().splitlines()) == set()
+
+
+if __name__ == "__main__":
+    promised = SNAPSHOT.read_text().splitlines() if SNAPSHOT.exists() else []
+    SNAPSHOT.write_text("\n".join(sorted({*promised, *interface()})) + "\n")
