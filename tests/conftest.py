@@ -4,6 +4,7 @@ import pytest
 
 from tests.support.models import save_model
 from tests.support.runs import chat_rows, write_rows
+from tests.support.vision import VISION_VARIANTS, save_vision_model
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -15,8 +16,14 @@ def _private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    """The folder of a tiny model, by its name in `support.models.VARIANTS`."""
-    return functools.cache(lambda variant: save_model(variant, tmp_path_factory.mktemp(variant)))
+    """The folder of a tiny model, by its name in `VARIANTS` or `VISION_VARIANTS`."""
+
+    @functools.cache
+    def folder_of(variant):
+        save = save_vision_model if variant in VISION_VARIANTS else save_model
+        return save(variant, tmp_path_factory.mktemp(variant))
+
+    return folder_of
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,24 @@ from plait.errors import UserError
 
 if TYPE_CHECKING:  # the data package works without torch
     from torch import Tensor, device
+
+
+Grid = tuple[int, int, int]  # of tokens: moments or tiles, rows, columns
+
+
+@dataclass(eq=False)
+class Media:
+    """An image or a video. Only the rank that encodes it ever decodes it."""
+
+    places: NDArray[np.int64]  # the document's tokens that stand for it
+    grid: Grid
+    decode: Callable[[], NDArray[np.float32]]  # as the model's vision tower takes it
+    _pixels: NDArray[np.float32] | None = None
+
+    def pixels(self) -> NDArray[np.float32]:
+        if self._pixels is None:
+            self._pixels = self.decode()
+        return self._pixels
 
 
 @dataclass(frozen=True)
@@ -28,6 +46,7 @@ class Example:
     part: int = 0  # its place in a row of documents that are judged together
     label: Any = None  # that row's, or what an objective noted of this document
     values: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)  # [length], as targets
+    media: tuple[Media, ...] = ()
 
     @classmethod
     def of(cls, tokens: ArrayLike, weights: ArrayLike = 1.0, **values: ArrayLike) -> Example:
@@ -53,6 +72,17 @@ class Example:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def coordinates(self) -> NDArray[np.int64]:
+        """[length, 3] for mRoPE: time, row and column. Text advances all three together."""
+        steps, offsets = np.ones(len(self), np.int64), np.zeros((len(self), 3), np.int64)
+        for media in self.media:
+            moments, rows, columns = media.grid
+            places = media.places.reshape(moments, -1)
+            offsets[places, 1:] = np.stack(np.divmod(np.arange(rows * columns), columns), axis=1)
+            steps[places] = 0
+            steps[places[:, -1]] = max(rows, columns)
+        return (steps.cumsum() - steps)[:, None] + offsets
+
 
 # What the batch sizes count: one example, or one pack of them.
 Sample = tuple[Example, ...]
@@ -62,6 +92,16 @@ def rows_of(examples: Sequence[Example]) -> list[range]:
     """The indices of each row's documents, which always share a micro-batch."""
     starts = [index for index, example in enumerate(examples) if example.part == 0]
     return [range(*edges) for edges in pairwise([*starts, len(examples)])]
+
+
+@dataclass(frozen=True)
+class MediaShare:
+    """The part of a micro-batch's media that this rank encodes, for all the TP and CP ranks."""
+
+    pixels: tuple[Tensor, ...]  # on the host
+    grids: tuple[Grid, ...]
+    rows: Tensor  # where their features go in the table
+    table_rows: int  # one for each visual token of the stream, after a row of zeros for text
 
 
 @dataclass(frozen=True)
@@ -85,6 +125,10 @@ class Microbatch:
     routes: Tensor | None = None  # [tokens, layers, top_k]
     ahead: tuple[Microbatch, ...] = ()  # for MTP depth d, each document shifted left by d
     dropout_seed: int = 0
+    # These three are None without media.
+    coordinates: Tensor | None = None  # [tokens, 3]
+    feature_rows: Tensor | None = None  # [tokens] in the table of visual features
+    media: MediaShare | None = None
 
     def target_places(self) -> Tensor:
         """[targets] indices into the whole stream."""

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from plait.data import chat_template_to_export, end_of_turn_tokens, load_tokenizer, prompt_tokens
+from plait.data import chat_template_to_export, end_of_turn_tokens, load_tokenizer, prompt_example
 from plait.errors import UserError
 from tests.data.helpers import (
     TEMPLATES,
@@ -278,7 +278,7 @@ def test_a_model_without_a_template_gets_the_fallback():
     assert learnt_text(example) == [" Yes</s>"]
     assert "no chat template" in summary
     assert chat_template_to_export(tokenizer) == tokenizer.chat_template
-    assert decode(prompt_tokens(tokenizer, turns("Hi"))) == "<s>User: Hi\n\nAssistant:"
+    assert decode(prompt_example(tokenizer, turns("Hi")).tokens) == "<s>User: Hi\n\nAssistant:"
 
 
 def test_only_a_template_from_elsewhere_is_exported():

@@ -20,6 +20,7 @@ from tests.support.steps import (
     objective_of,
     random_samples,
 )
+from tests.support.vision import with_random_media, without_key_biases
 
 FLAGS = {
     "tp": "tensor_model_parallel_size",
@@ -56,6 +57,14 @@ TUNERS |= {
     "mtp": {"mtp_num_layers": 3},
     "shared-mtp": {"mtp_num_layers": 2, "mtp_shared_weights": True, "mtp_detach_heads": True},
     "heads-only": {"mtp_num_layers": 2, "freeze_llm": True},
+}
+_UNFROZEN = {"freeze_vit": False, "freeze_aligner": False}
+TUNERS |= {
+    "vision": _UNFROZEN | {"vit_lr": 0.03},
+    "vision-mtp": _UNFROZEN | {"mtp_num_layers": 2},
+    "vision-lora": _UNFROZEN | TUNERS["lora"] | {"vit_gradient_checkpointing": True},
+    "aligner-only": {"freeze_llm": True, "freeze_aligner": False},
+    "lora-llm": {"tuner_type": "lora_llm"},
 }
 ZERO2, ZERO3, BUBBLE = "optim_grads", "optim_grads_params", "zero_bubble"
 CLIP = 0.2
@@ -123,6 +132,17 @@ MATRIX = [
     case(4, "gpt2", "heads-only", tp=2, pp=2, sp=True),
     case(8, "mixtral", "balanced", ep=2, shard=ZERO2, tp=2),
     case(8, "deepseek_v3", "balanced-mtp", ep=2, tp=2, pp=2, cp=2, sp=True, schedule=BUBBLE),
+    case(4, "qwen3_5", "vision-mtp", tp=2, pp=2, micro=1),
+    case(2, "qwen3_5", "vision-mtp", cp=2),
+    case(3, "qwen3_5_text", "lora", cp=3, recompute="selective"),
+    case(8, "qwen3_5_moe", "vision-mtp", tp=2, cp=2, ep=2, sp=True, shard=ZERO3, recompute="full"),
+    case(2, "qwen3_5", "mtp", pp=2, schedule=BUBBLE),
+    case(8, "qwen3_vl", "vision-mtp", tp=2, pp=2, vpp=2, cp=2, sp=True),
+    case(4, "qwen3_vl_moe", "vision-lora", pp=2, ep=2, schedule=BUBBLE, micro=1),
+    case(3, "qwen3_vl", "aligner-only", pp=3, first=0),
+    case(3, "idefics3", "vision", micro=1),
+    case(4, "idefics3", "lora-llm", tp=2, shard=ZERO2),
+    case(2, "smolvlm", "full", shard=ZERO3, micro=1),
 ]
 
 
@@ -138,10 +158,12 @@ def take_steps(world, model, settings):
     """SGD with active clipping, so that any wrong scale shows in the next step's gradients."""
     engine = make_engine(model, world, optimizer="sgd", lr=0.1, clip_grad=CLIP, **settings)
     steps = []
+    vision = engine.blueprint.spec.vision  # the last step is too short to get an image
     for samples in steps_of_varied_shape():
-        metrics, gradients = metrics_and_gradients(engine, samples)
+        metrics, gradients = metrics_and_gradients(engine, with_random_media(samples, vision))
         metrics["grad_norm"] = engine.optim_step().grad_norm
-        evaluation = means(engine.forward(random_samples(3), objective_of(engine)))
+        held_out = with_random_media(random_samples(3), vision)
+        evaluation = means(engine.forward(held_out, objective_of(engine)))
         steps.append((metrics | {f"eval_{k}": v for k, v in evaluation.items()}, gradients))
     pieces = {
         (shard.name, str(shard.box)): hashlib.sha256(shard.value.numpy().tobytes()).hexdigest()
@@ -161,7 +183,7 @@ def check_layout(model, ranks, tuner, layout):
 
     for (numbers, gradients), wanted in zip(results[0]["steps"], expected["steps"], strict=True):
         assert numbers == pytest.approx(wanted[0], rel=1e-5)
-        assert_tensors_match(gradients, wanted[1], 1e-5)
+        assert_tensors_match(without_key_biases(gradients), without_key_biases(wanted[1]), 1e-5)
     assert any(numbers["grad_norm"] > CLIP for numbers, _ in expected["steps"]), "never clipped"
     assert_tensors_match(results[0]["weights"], expected["weights"], 1e-5)
 

@@ -109,10 +109,30 @@ VARIANTS |= {
         _LATENT | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False},
     ),
     # With this many indexer heads, no score is exactly zero: transformers breaks ties arbitrarily.
+    # With this top-k, no choice in the layout tests is so close that rounding could tip it.
     "deepseek_v32": (
         "deepseek_v32",
         _LATENT
-        | {"index_n_heads": 24, "index_head_dim": 12, "index_topk": 11, "initializer_range": 0.15},
+        | {"index_n_heads": 24, "index_head_dim": 12, "index_topk": 13, "initializer_range": 0.15},
+    ),
+}
+_DELTA_NET = _LLAMA | {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+    "head_dim": 24,
+    # A random head's output is often near zero, and its norm would magnify the rounding.
+    "rms_norm_eps": 1e-2,
+    **_rope("default", partial_rotary_factor=0.5, mrope_section=[3, 2, 1]),
+}
+VARIANTS |= {
+    "qwen3_5_text": ("qwen3_5_text", _DELTA_NET),
+    "qwen3_5_moe_text": (
+        "qwen3_5_moe_text",
+        {key: value for key, value in (_DELTA_NET | _EXPERTS).items() if key != "intermediate_size"}
+        | {"num_experts": 4, "shared_expert_intermediate_size": 30},
     ),
 }
 MOE_FAMILIES = [
@@ -138,16 +158,22 @@ def build_config(variant, **changes):
     return AutoConfig.for_model(model_type, **(shared | options | changes))
 
 
+@torch.no_grad()
+def roughen(model):
+    """Norms of one, biases of zero, flat attention or a state that forgets would hide mistakes."""
+    for name, parameter in model.named_parameters():
+        parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        if name.endswith("A_log"):
+            parameter.copy_(torch.linspace(-4, 0, len(parameter)))
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(std=0.05)
+
+
 def save_model(variant, folder, dtype=torch.float32, **save_options):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(build_config(variant))
-    with torch.no_grad():
-        # Norms of one and biases of zero would hide mistakes, and so would flat attention.
-        for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter), alpha=0.1)
-        for name, buffer in model.named_buffers():
-            if name.endswith("e_score_correction_bias"):
-                buffer.normal_(std=0.05)
+    roughen(model)
     model.to(dtype).save_pretrained(folder, **save_options)
     build_tokenizer().save_pretrained(folder)
     return folder

@@ -18,6 +18,7 @@ from plait.parallel.sharding import FirstOf, Init, ParameterSpec
 from plait.parallel.world import World
 from plait.train import build
 from tests.support.models import VOCAB_SIZE
+from tests.support.vision import transformers_inputs
 
 ALONE = World(torch.device("cpu"))
 OBJECTIVE = LanguageModelObjective()
@@ -98,7 +99,10 @@ def reference_step(model, samples):
     for example in examples:
         if rotary is not None:  # dynamic RoPE remembers the longest document so far
             trunk.rotary_emb = copy.deepcopy(rotary)
-        output = model(torch.tensor(example.tokens)[None].long()).logits[0]
+        media = transformers_inputs(model.config, example)
+        output = model(torch.tensor(example.tokens)[None].long(), **media, use_cache=False).logits[
+            0
+        ]
         losses = F.cross_entropy(output, torch.tensor(example.targets).long(), reduction="none")
         loss = (losses * torch.tensor(example.weights)).sum() / count
         loss.backward()

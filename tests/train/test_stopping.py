@@ -106,7 +106,7 @@ def train_and_signal_early(world, config, launcher):
             os.kill(launcher, signal.SIGINT)
         time.sleep(600)
 
-    build.open_data = wait_for_the_end  # in this rank only
+    build.prepare = wait_for_the_end  # in this rank only
     train(world, config)
 
 

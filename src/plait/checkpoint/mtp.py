@@ -16,8 +16,8 @@ def with_heads(blueprint: Blueprint, depth: int, shared: bool) -> Blueprint:
 
 
 def count_heads(blueprint: Blueprint, stored: Stored) -> int:
-    heads = 0
-    while f"{blueprint.family.mtp_prefix(len(blueprint.spec.layers), heads)}enorm.weight" in stored:
+    heads, layers = 0, len(blueprint.spec.layers)
+    while f"{blueprint.family.mtp_rows(layers, heads)[0].name}.weight" in stored:
         heads += 1
     return heads
 

@@ -147,7 +147,7 @@ def _target_modules(blueprint: Blueprint, plan: LoraPlan) -> list[str]:
     """Short names where they select the same modules, since serving tools expect them."""
     targets = {link.name for link in plan.targets if not link.is_experts}
     unsafe = {
-        link.name.rpartition(".")[2] for link in blueprint.linears if link.name not in targets
+        link.name.rpartition(".")[2] for link in blueprint.modules if link.name not in targets
     }
     if blueprint.spec.router is not None:  # PEFT would take these for the experts' matrices
         unsafe |= {*EXPERT_ALIASES, *EXPERT_ALIASES["gate_up_proj"]}

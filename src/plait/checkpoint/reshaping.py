@@ -33,7 +33,10 @@ def changed(
 ) -> ModelSource:
     """With these config keys. New labels get a new head, and new tokens new rows."""
     config, old = source.config | changes, source.blueprint.spec
-    spec = replace(with_head_of(old, config), vocab_size=config.get("vocab_size", old.vocab_size))
+    if old.vision is not None:  # transformers reads these keys from the language model's own part
+        inner = {key: changes[key] for key in ("vocab_size", "pad_token_id") if key in changes}
+        config["text_config"] = config.get("text_config", {}) | inner
+    spec = replace(with_head_of(old, config), vocab_size=changes.get("vocab_size", old.vocab_size))
     stored = source.stored
     if spec.vocab_size != old.vocab_size or new_ids:
         stored = with_new_rows(stored, source.links, spec.vocab_size, new_ids)

@@ -87,13 +87,21 @@ class LinkedTensors:
 
 def spell_like_files(link: Link, blueprint: Blueprint, stored: Stored) -> list[Link]:
     """A tensor as these files hold it or, if they lack it, as the family's files usually do."""
-    usual, prefix = blueprint.family.in_files(link, blueprint.shapes), blueprint.family.base_prefix
-    for spelling in (usual, [link]):
-        if spelling[0].name in stored:
-            return spelling
-        if spelling[0].name.removeprefix(prefix) in stored:
-            return [replace(part, name=part.name.removeprefix(prefix)) for part in spelling]
-    return usual
+    family, shapes = blueprint.family, blueprint.shapes
+    for spelling in family.spellings(link, shapes):
+        for prefix in ("", family.base_prefix):
+            if spelling[0].name.removeprefix(prefix) in stored:
+                found = (replace(part, name=part.name.removeprefix(prefix)) for part in spelling)
+                return [_turned_like_file(part, shapes, stored) for part in found]
+    return family.in_files(link, shapes)
+
+
+def _turned_like_file(link: Link, shapes: Shapes, stored: Stored) -> Link:
+    """Some files hold stacked experts transposed. As in transformers, only the shape tells."""
+    if not link.is_experts or link.expert is not None:
+        return link
+    turned = replace(link, arrangement="transposed")
+    return turned if link.shape(shapes) != stored[link.name].shape == turned.shape(shapes) else link
 
 
 def stored_links(blueprint: Blueprint, stored: Stored) -> list[Link]:

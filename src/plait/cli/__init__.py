@@ -16,6 +16,7 @@ COMMANDS = {
     "chat": ("chat", "talk to a model or checkpoint"),
     "export": ("export", "write a checkpoint as a plain model, or merge its adapter"),
     "data": ("data", "show what training would see"),
+    "shards": ("shards", "write image-text rows as Energon shards"),
     "verify": ("verify", "run a config on its layout and on one process, and compare"),
 }
 

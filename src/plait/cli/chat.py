@@ -20,14 +20,19 @@ def run(command: str, flags: Sequence[str]) -> int:
     for prompt in config.prompt:
         if len(config.prompt) > 1:
             print(f">>> {prompt}")
-        _show(chat.answer(prompt))
+        _show(chat.answer(prompt, config.images))
         chat.reset()
+    images = list(config.images)
     for line in [] if config.prompt else _lines():
         if line == "/clear":
             chat.reset()
             continue
+        if line.startswith("/image "):
+            images.append(line.removeprefix("/image ").strip())
+            continue
+        shown, images = images, []
         try:
-            _show(chat.answer(line))
+            _show(chat.answer(line, shown))
         except UserError as error:
             if not sys.stdin.isatty():
                 raise
@@ -47,6 +52,7 @@ def _lines() -> Iterator[str]:
         with suppress(ImportError):
             import readline  # noqa: F401 (gives input() editing and history)
         print("Type a message. /clear forgets the conversation, and /exit or Ctrl-D ends it.")
+        print("/image FILE adds an image to the next message.")
     with suppress(EOFError):
         while (line := input(">>> " if is_typed else "").strip()) != "/exit":
             if line:

@@ -4,7 +4,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from plait.config.base import Settings, setting
+from plait.config.base import Settings, TextList, setting
 from plait.config.data import DataSettings
 from plait.config.experts import ExpertSettings, MtpSettings, MtpTrainingSettings
 from plait.config.export import ExportSettings
@@ -14,15 +14,18 @@ from plait.config.optimizer import OptimizerSettings
 from plait.config.output import OutputSettings
 from plait.config.steps import BatchSettings, DurationSettings
 from plait.config.task import TaskSettings
+from plait.config.vision import MediaSettings, VisionTuningSettings
 
 
 class Config(
     ModelSettings,
     DataSettings,
+    MediaSettings,
     TaskSettings,
     BatchSettings,
     DurationSettings,
     TuningSettings,
+    VisionTuningSettings,
     OptimizerSettings,
     ExpertSettings,
     MtpSettings,
@@ -36,7 +39,7 @@ class Config(
     def peak_lr(self) -> float:
         if self.lr is not None:
             return self.lr
-        return 1e-4 if self.tuner_type == "lora" else 1e-5
+        return 1e-5 if self.tuner_type == "full" else 1e-4
 
     @property
     def decoupled_floor(self) -> float:
@@ -54,11 +57,18 @@ class Config(
         return self
 
     def run_definition(self) -> dict[str, Any]:
-        return super().run_definition() | {"lr": self.peak_lr}
+        frozen = {f"freeze_{part}": self.freezes(part) for part in ("vit", "aligner")}
+        return super().run_definition() | {"lr": self.peak_lr} | frozen
 
 
 class EvalConfig(
-    ModelSettings, DataSettings, TaskSettings, BatchSettings, MtpSettings, LayoutSettings
+    ModelSettings,
+    DataSettings,
+    MediaSettings,
+    TaskSettings,
+    BatchSettings,
+    MtpSettings,
+    LayoutSettings,
 ):
     """The settings of `plait eval`."""
 
@@ -82,6 +92,7 @@ class ChatSettings(Settings):
     topic = "chat"
 
     prompt: list[str] = setting([], "answer each of these on its own, and exit")
+    images: TextList = setting([], "image files to show with each prompt, or the first message")
     system: str | None = setting(None, "the system prompt; unset, the one used in training")
     stage: Literal["sft", "pt"] = setting("sft", "pt continues the text, with no chat template")
     max_new_tokens: int = setting(512, "the most tokens in an answer", ge=1)
@@ -90,7 +101,7 @@ class ChatSettings(Settings):
     seed: int = setting(42, "fixes the sampling", ge=0)
 
 
-class ChatConfig(ModelSettings, ChatSettings):
+class ChatConfig(ModelSettings, ChatSettings, MediaSettings):
     """The settings of `plait chat`."""
 
 

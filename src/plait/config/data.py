@@ -16,6 +16,7 @@ def _from_json(value: Any) -> Any:
         raise ValueError("""expected JSON, such as '{"my_column": "query"}'""") from None
 
 
+Renames = Annotated[dict[str, str], BeforeValidator(_from_json)]
 LossScale = Literal[
     "default",
     "last_round",
@@ -45,7 +46,7 @@ class DataSettings(Settings):
     interleave_prob: list[PositiveFloat] = setting(
         [], "each --dataset's share of the examples or packs; smaller sets repeat"
     )
-    columns: Annotated[dict[str, str], BeforeValidator(_from_json)] = setting(
+    columns: Renames = setting(
         {}, """renames columns, as JSON: '{"my_column": "query"}'""", defines_run=False
     )
     strict: bool = setting(

@@ -91,4 +91,4 @@ class MtpTrainingSettings(Settings):
     mtp_loss_scaling_factor: float = setting(0.1, "the weight of the depths' mean loss", gt=0)
     mtp_decoder_input_detach: bool = setting(False, "the heads do not train the input embedding")
     mtp_detach_heads: bool = setting(False, "the heads' loss trains nothing but the heads")
-    freeze_llm: bool = setting(False, "freeze the model, and train the MTP heads alone")
+    freeze_llm: bool = setting(False, "freeze the language model, but not its MTP heads")

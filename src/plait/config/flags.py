@@ -40,7 +40,8 @@ def parse(
         _read_file(Path(file), fields, fixed, problems) if file else {},
         {name: _from_text(fields.get(name), value) for name, value in given.items()},
     )
-    values, notices = {}, []
+    values: dict[str, Any] = {}
+    notices: list[str] = []
     for layer in layers:
         translated = foreign.translate(layer, fields)
         values |= translated.values

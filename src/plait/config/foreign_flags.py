@@ -66,7 +66,8 @@ IGNORED = _by_name(
             no_rope_fusion optimizer_cuda_graph overlap_grad_reduce overlap_p2p_comm
             overlap_param_gather overlap_param_gather_with_optimizer_step padding_free
             padding_side te_rng_tracker tp_comm_overlap transformer_impl use_cpu_initialization
-            use_flash_attn
+            use_flash_attn gradient_checkpointing_kwargs vit_attn_impl
+            vit_gradient_checkpointing_kwargs
         """,
         "to save memory, use --data_parallel_sharding_strategy or --recompute_granularity": """
             moe_layer_recompute optimizer_cpu_offload optimizer_offload_fraction
@@ -123,10 +124,8 @@ _UNSUPPORTED = _by_name(
             expert_tensor_parallel_size=1
         """,
         "Plait's experts never drop a token": "moe_expert_capacity_factor",
-        "Plait does not train vision models": """
-            aligner_lr freeze_aligner=true freeze_vit=true gradient_checkpointing_kwargs
-            language_model_only=false max_pixels model_kwargs vit_attn_impl
-            vit_gradient_checkpointing=false vit_gradient_checkpointing_kwargs vit_lr
+        "the model is loaded whole, and --max_pixels sizes its images": """
+            language_model_only=false model_kwargs
         """,
         "Plait trains the whole model or a plain LoRA adapter, with --modules_to_save": """
             freeze_parameters freeze_parameters_ratio=0 freeze_parameters_regex lora_bias=none

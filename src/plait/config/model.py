@@ -8,7 +8,7 @@ from pydantic import model_validator
 from plait.config.base import PathText, Settings, TextList, setting
 
 DtypeName = Literal["float32", "bfloat16", "float16"]
-_LORA = ("tuner_type", "lora")
+LORA = ("tuner_type", "lora", "lora_llm")
 
 
 class ModelSettings(Settings):
@@ -63,20 +63,22 @@ class ModelSettings(Settings):
 class TuningSettings(Settings):
     topic = "tuning"
 
-    tuner_type: Literal["full", "lora"] = setting("full", "train every weight, or a LoRA adapter")
+    tuner_type: Literal["full", "lora", "lora_llm"] = setting(
+        "full", "train every weight, a LoRA adapter, or an adapter and the whole vision tower"
+    )
     from_scratch: bool = setting(False, "ignore the model's weights and start from random ones")
-    lora_rank: int = setting(8, "the adapter's rank", ge=1, needs=_LORA)
-    lora_alpha: float = setting(32, "the adapter is scaled by alpha / rank", gt=0, needs=_LORA)
-    use_rslora: bool = setting(False, "scale by alpha / sqrt(rank)", needs=_LORA)
-    lora_dropout: float = setting(0.0, "dropout on the adapter's input", ge=0, lt=1, needs=_LORA)
+    lora_rank: int = setting(8, "the adapter's rank", ge=1, needs=LORA)
+    lora_alpha: float = setting(32, "the adapter is scaled by alpha / rank", gt=0, needs=LORA)
+    use_rslora: bool = setting(False, "scale by alpha / sqrt(rank)", needs=LORA)
+    lora_dropout: float = setting(0.0, "dropout on the adapter's input", ge=0, lt=1, needs=LORA)
     target_modules: TextList = setting(
-        ["all-linear"], "the modules to adapt, by their names in transformers", needs=_LORA
+        ["all-linear"], "the modules to adapt, by their names in transformers", needs=LORA
     )
     target_regex: str | None = setting(
-        None, "adapt the modules whose whole name matches this", needs=_LORA
+        None, "adapt the modules whose whole name matches this", needs=LORA
     )
     modules_to_save: TextList = setting(
-        [], "modules to train in full and save with the adapter", needs=_LORA
+        [], "modules to train in full and save with the adapter", needs=LORA
     )
     attention_dropout: float = setting(0.0, "dropout on attention weights", ge=0, lt=1)
     hidden_dropout: float = setting(

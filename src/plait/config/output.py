@@ -8,6 +8,7 @@ from pydantic import ByteSize
 
 from plait.config.base import OneOrMore, PathText, Settings, setting
 from plait.config.export import shard_size_setting
+from plait.config.model import LORA
 
 _output = partial(setting, defines_run=False)
 
@@ -22,7 +23,7 @@ class OutputSettings(Settings):
         None, "evaluate every this many steps, and at the end; unset, --save_steps", ge=1
     )
     merge_lora: bool = _output(
-        False, "also write each checkpoint merged into its base model", needs=("tuner_type", "lora")
+        False, "also write each checkpoint merged into its base model", needs=LORA
     )
     max_shard_size: ByteSize = shard_size_setting()
     async_save: bool = _output(False, "write checkpoints from a copy, while training goes on")

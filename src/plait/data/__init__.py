@@ -3,13 +3,14 @@
 Nothing here knows of ranks. Every rank sees the same batches and takes its share.
 """
 
+from plait.data.media.placing import placer_for
 from plait.data.prepare import Data, prepare_data
+from plait.data.prompt import prompt_example
 from plait.data.schedule import Batch
 from plait.data.tokenizer import (
     chat_template_to_export,
     end_of_turn_tokens,
     load_tokenizer,
-    prompt_tokens,
 )
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "chat_template_to_export",
     "end_of_turn_tokens",
     "load_tokenizer",
+    "placer_for",
     "prepare_data",
-    "prompt_tokens",
+    "prompt_example",
 ]

@@ -23,6 +23,8 @@ from plait.config.data import DataSettings
 from plait.data.corpus import Corpus, Tally
 from plait.data.encode import TEXT, Encoder, in_chunks
 from plait.data.indexed import map_array, read_indexed
+from plait.data.media import table
+from plait.data.media.frames import stamp_of
 from plait.data.progress import Report, reporting
 from plait.data.records import ContentError, Record
 from plait.data.sources import Source
@@ -30,6 +32,7 @@ from plait.errors import UserError
 
 _CHUNK_ROWS = 1024
 _POSITIONS = ("ends", "span_starts", "span_stops", "part_ends")
+_MEDIA = "media_"  # before the names of a MediaTable's arrays
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,8 @@ def load_tokenised(
     key: list[object] = [_code_version(), source.version()]
     if not source.is_indexed:
         key += [encoder.identity, encoder.vocab_size, settings.strict]
+        if encoder.placer is not None and encoder.placer.vision_root is not None:
+            key.append(str(Path(encoder.placer.vision_root).expanduser().resolve()))
     folder = cache_folder() / f"{source.name}-{digest_of(key)[:24]}"
 
     def build(draft: Path, report: Report) -> dict[str, Any]:
@@ -74,6 +79,9 @@ def load_tokenised(
         else:
             arrays = facts["dtypes"].items()
             mapped: dict[str, Any] = {name: map_array(folder / name, kind) for name, kind in arrays}
+            if encoder.placer is not None:
+                media = {name: mapped.pop(_MEDIA + name) for name in table.DTYPES}
+                mapped["media"] = table.MediaTable(encoder.placer.format, **media)
             corpus = Corpus(**mapped, route_shape=encoder.route_shape)
     except OSError as error:
         raise UserError(
@@ -91,7 +99,7 @@ def digest_of(value: object) -> str:
 def _code_version() -> str:
     """Tokens depend on the code that reads and renders rows, too."""
     package = Path(__file__).parent
-    names = "cache conversation corpus encode readers/* records render routes rows supervision t*"
+    names = "cache co* encode media/* readers/* records render routes rows supervision t*"
     files = sorted(path for name in names.split() for path in package.glob(f"{name}.py"))
     code = [path.read_text(encoding="utf-8") for path in files]
     return digest_of([code, *map(version, ("plait", "transformers", "tokenizers"))])
@@ -99,8 +107,11 @@ def _code_version() -> str:
 
 def _is_whole(folder: Path) -> bool:
     try:
-        sizes = json.loads((folder / "facts.json").read_bytes())["sizes"]
-        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+        facts = json.loads((folder / "facts.json").read_bytes())
+        images = facts.get("tally", {}).get("stamps", {})
+        return all(
+            (folder / name).stat().st_size == size for name, size in facts["sizes"].items()
+        ) and all(stamp_of(Path(path)) == stamp for path, stamp in images.items())
     except (OSError, ValueError, KeyError):
         return False
 
@@ -166,14 +177,21 @@ def _write_corpus(
         "labels": "u1",
     }
     dtypes |= dict.fromkeys((*_POSITIONS, "label_ends"), "<i8")
+    if encoder.placer is not None:
+        dtypes |= {_MEDIA + name: dtype for name, dtype in table.DTYPES.items()}
     digests = {name: hashlib.sha256() for name in dtypes}
     total, rows, tokens = Tally(), 0, 0
     with ExitStack() as stack:
         files = {name: stack.enter_context((draft / name).open("wb")) for name in dtypes}
         for corpus, tally in _encode_all(source, encoder, processes):
             offsets = dict.fromkeys(_POSITIONS, tokens) | {"label_ends": files["labels"].tell()}
+            arrays = dict(vars(corpus))
+            if corpus.media is not None:
+                arrays |= {_MEDIA + name: array for name, array in vars(corpus.media).items()}
+                offsets |= {"media_starts": tokens, "media_stops": tokens}
+                offsets["media_item_ends"] = files["media_items"].tell()
             for name, dtype in dtypes.items():
-                array = getattr(corpus, name) + offsets.get(name, 0)
+                array = arrays[name] + offsets.get(name, 0)
                 files[name].write(array.astype(dtype).data)
                 digests[name].update(array.data)
             total.add(tally)
@@ -182,7 +200,10 @@ def _write_corpus(
         for file in files.values():
             file.flush()
             os.fsync(file.fileno())
-    digest = digest_of([digest.hexdigest() for digest in digests.values()])
+    # Items hold paths, and a resumed run's images may have moved.
+    digest = digest_of(
+        [d.hexdigest() for n, d in digests.items() if not n.startswith("media_item")]
+    )
     return {"dtypes": dtypes, "tally": vars(total), "digest": digest}
 
 

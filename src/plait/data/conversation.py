@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,6 +10,7 @@ from plait.data.records import BadRow, Fractional, parse_json
 from plait.errors import did_you_mean
 
 Message = dict[str, Any]
+PLACEHOLDER = re.compile(r"<(image|video)>")
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -19,6 +21,7 @@ _ROLES = {
         ("tool", "tool_response", "function", "function_response", "observation", "ipython"), "tool"
     ),
 }
+_MEDIA_PARTS = {"image": "image", "image_url": "image", "input_image": "image", "video": "video"}
 _REASONING = ("reasoning_content", "reasoning", "thinking")
 
 
@@ -28,6 +31,22 @@ class Conversation:
     # One for each message. None leaves the choice to --loss_scale.
     weights: list[float | None] = field(default_factory=list)
     tools: list[dict[str, Any]] | None = None
+    # By kind, for the placeholders in order. A message with typed parts lists its own `media`.
+    media: dict[str, list[Any]] = field(default_factory=dict)
+    frame_intervals: list[float] = field(default_factory=list)  # in seconds, for each video
+
+    @property
+    def has_media(self) -> bool:
+        return any(self.media.values()) or any("media" in message for message in self.messages)
+
+    def attach(self, images: Any, videos: Any, intervals: Any) -> None:
+        """A row's columns, each of which may be None."""
+        videos = _one_or_more(videos, "`videos`")
+        self.media = {"image": _one_or_more(images, "`images`"), "video": videos}
+        try:
+            self.frame_intervals = list(map(float, _one_or_more(intervals, "`second_per_grid_ts`")))
+        except (TypeError, ValueError):
+            raise BadRow("`second_per_grid_ts` must be a list of numbers") from None
 
     def add(self, role: str, content: str, weight: float | None = None, **more: Any) -> None:
         self.messages.append({"role": role, "content": content, **more})
@@ -58,6 +77,12 @@ def as_list(value: Any, what: str) -> list[Any]:
     if not isinstance(value, list):
         raise BadRow(f"{what} must be a list, not {kind_of(value)}")
     return value
+
+
+def _one_or_more(value: Any, what: str) -> list[Any]:
+    if isinstance(value, str) and (not value.strip() or value.lstrip().startswith("[")):
+        return as_list(value, what)
+    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def kind_of(value: Any) -> str:
@@ -105,7 +130,8 @@ def _add_turn(conversation: Conversation, turn: dict[str, Any]) -> None:
         raise BadRow("only assistant turns can be given a loss. --loss_scale all learns every turn")
     if content is None and not more.keys() & {"tool_calls", "reasoning_content"}:
         raise BadRow("no `content` or `value`")
-    conversation.add(role, _content_of(content, role), weight, **more)
+    text, media = _content_of(content, role)
+    conversation.add(role, text, weight, **more, **({"media": media} if media else {}))
 
 
 def _add_calls(conversation: Conversation, calls: list[Message], weight: float | None) -> None:
@@ -119,19 +145,33 @@ def _add_calls(conversation: Conversation, calls: list[Message], weight: float |
     conversation.messages[-1].setdefault("tool_calls", []).extend(calls)
 
 
-def _content_of(content: Any, role: str) -> str:
+def _content_of(content: Any, role: str) -> tuple[str, list[tuple[str, Any]]]:
+    """With a placeholder for each typed image or video, whose sources come second."""
     if content is None:
-        return ""
+        return "", []
     parts = content if isinstance(content, list) else None
     if parts and all(isinstance(part, dict) and "type" in part for part in parts):
-        if all(part["type"] == "text" for part in parts):
-            return "".join(as_text(part.get("text"), "a text part") for part in parts)
+        unknown = [part["type"] for part in parts if part["type"] not in ("text", *_MEDIA_PARTS)]
+        if not unknown:
+            return _joined(parts)
         if role != "tool":
-            kind = next(part["type"] for part in parts if part["type"] != "text")
-            raise BadRow(f"content of type {kind!r} is not supported, only text")
+            raise BadRow(f"content of type {unknown[0]!r} is none of text, image and video")
     if role == "tool" and isinstance(content, dict | list):
-        return json.dumps(content, ensure_ascii=False, default=str)
-    return as_text(content, "the content")
+        return json.dumps(content, ensure_ascii=False, default=str), []
+    return as_text(content, "the content"), []
+
+
+def _joined(parts: list[dict[str, Any]]) -> tuple[str, list[tuple[str, Any]]]:
+    texts: list[str] = []
+    sources: dict[int, Any] = {}  # by the placeholder's place in the text
+    for part in parts:
+        if kind := _MEDIA_PARTS.get(part["type"]):
+            keys = (kind, "image_url", "url", "path", "bytes", "base64")
+            sources[sum(map(len, texts))] = next(filter(None, map(part.get, keys)), None)
+        texts.append(f"<{kind}>" if kind else as_text(part.get("text"), "a text part"))
+    text = "".join(texts)
+    media = [(found[1], sources.get(found.start())) for found in PLACEHOLDER.finditer(text)]
+    return text, media if sources else []
 
 
 def _weight_of(turn: dict[str, Any]) -> float | None:

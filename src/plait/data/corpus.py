@@ -6,16 +6,20 @@ import json
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from plait.batch import Example
 
+if TYPE_CHECKING:
+    from plait.data.media.table import MediaTable
+
 Positions = NDArray[np.int64]
 
 _MAX_COLUMNS = 1000
+_MAX_STAMPS = 20_000  # each start looks at them all
 
 
 @dataclass
@@ -31,6 +35,8 @@ class Tally:
     first_errors: list[str] = field(default_factory=list)
     # As JSON. Each name or whole number is listed, and one example of each other kind of label.
     labels: list[str] = field(default_factory=list)
+    media: int = 0  # images and videos
+    stamps: dict[str, list[int] | None] = field(default_factory=dict)  # of image files, by path
 
     def count_label(self, label: Any) -> None:
         kinds: list[Any]
@@ -49,6 +55,9 @@ class Tally:
         self.columns = dict(islice((self.columns | other.columns).items(), _MAX_COLUMNS))
         self.notes += other.notes
         self.labels = list(dict.fromkeys(self.labels + other.labels))
+        self.media += other.media
+        if len(self.stamps) < _MAX_STAMPS * (1 + bool(other.bad_rows)):  # a bad one may be mended
+            self.stamps |= other.stamps
         self.bad_rows += other.bad_rows
         self.first_errors = (self.first_errors + other.first_errors)[:3]
 
@@ -74,6 +83,7 @@ class Corpus:
     part_ends: Positions = field(default_factory=lambda: np.zeros(0, np.int64))
     labels: NDArray[np.uint8] = field(default_factory=lambda: np.zeros(0, np.uint8))  # JSON
     label_ends: Positions = field(default_factory=lambda: np.zeros(0, np.int64))  # [documents]
+    media: MediaTable | None = None
 
     @property
     def has_parts(self) -> bool:
@@ -96,9 +106,15 @@ class Corpus:
         label = self.labels[self.label_ends[row - 1] if row else 0 : self.label_ends[row]]
         first, last = self.part_ends.searchsorted(piece[:2], side="right")
         kept = [range(*ends)[keep] for ends in pairwise([piece[0], *self.part_ends[first:last]])]
-        parts = (self.example([span.start, span.stop, span.stop], source) for span in kept)
+        pieces = self.clear_of_media(
+            np.array([(span.start, span.stop, span.stop) for span in kept])
+        )
+        parts = (self.example(part, source) for part in pieces.tolist())
         value = json.loads(label.tobytes())
         return [replace(part, part=number, label=value) for number, part in enumerate(parts)]
+
+    def clear_of_media(self, pieces: Positions) -> Positions:
+        return self.media.clear_of(pieces) if self.media else pieces
 
     def documents(self) -> Positions:
         """Every document, as a piece: [documents, 3].
@@ -132,4 +148,6 @@ class Corpus:
             low, high = max(self.span_starts[span], first), min(self.span_stops[span], reach)
             weights[low - first : high - first] = self.span_weights[span]
         routes = self.route_shape and self.routes.reshape(-1, *self.route_shape)[start:stop]
-        return Example(tokens[: stop - start], targets, weights, source, routes)
+        tokens = tokens[: stop - start]
+        media = self.media.within(start, tokens) if self.media else ()
+        return Example(tokens, targets, weights, source, routes, media=media)

@@ -17,6 +17,9 @@ from plait.config.data import DataSettings
 from plait.config.task import Task
 from plait.data.conversation import Conversation
 from plait.data.corpus import Corpus, Tally
+from plait.data.media.frames import BadFrame
+from plait.data.media.placing import Placed, Placer, Spelt
+from plait.data.media.table import MediaTable
 from plait.data.records import BadRow, ContentError, Passage, Record, is_valid_text
 from plait.data.render import render
 from plait.data.routes import RouteShape
@@ -34,9 +37,10 @@ _CHARACTERS_PER_ROW = 4096
 
 
 @dataclass(frozen=True)
-class _Chat:
+class Chat:
     text: str
     spans: list[WeightedSpan]  # in characters
+    media: list[Spelt]
 
 
 def in_chunks(records: Iterable[Record], rows: int) -> Iterator[list[Record]]:
@@ -73,9 +77,10 @@ class Encoder:
         tokenizer: PreTrainedTokenizerBase,
         vocab_size: int,
         today: datetime.date,
+        placer: Placer | None = None,
         routes: RouteShape | None = None,
     ) -> None:
-        self._routes = routes
+        self.placer, self._routes = placer, routes
         self.route_shape = (routes.layers, routes.top_k) if routes else None
         self.tokenizer, self.vocab_size, self._today = tokenizer, vocab_size, today
         self._renames = checked_renames(settings.columns)
@@ -94,11 +99,14 @@ class Encoder:
         parts = [rules, type(tokenizer).__name__, sorted(tokenizer.special_tokens_map.items())]
         parts += [self._opening, template, "strftime_now" in template and self._today]
         parts += [self._renames, self._system, self._loss_scale, self._routes, self.task]
+        parts += self.placer.format.identity() if self.placer else []
         return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self._today)
+        return ChatTemplate(
+            self.tokenizer, self._today, self.placer.format.placeholders if self.placer else None
+        )
 
     def kind_of(self, records: Iterable[Record]) -> str:
         """What a data set holds, by its first readable row."""
@@ -112,7 +120,7 @@ class Encoder:
     def encode(self, records: list[Record], kind: str) -> tuple[Corpus, Tally]:
         """If the last record is a passage that goes on, no document ends with the last token."""
         tally = Tally(kind)
-        rows: list[_Chat | Passage | Tokens] = []
+        rows: list[Chat | Passage | Tokens] = []
         for record in records:
             try:
                 rows.append(self._prepare(record, kind, tally))
@@ -125,9 +133,11 @@ class Encoder:
         tokens: list[int] = []
         ends: list[int] = []
         spans: list[WeightedSpan] = []
+        placed: list[Placed] = []
         for row in rows:
-            if isinstance(row, _Chat):
+            if isinstance(row, Chat):
                 ids, learnt = self._chat_tokens(row, next(encodings))
+                placed += self._placed(row, ids, len(tokens))
             elif isinstance(row, Passage):
                 ids, learnt = self._passage_tokens(row, next(encodings))
             else:
@@ -144,20 +154,31 @@ class Encoder:
             routes=np.concatenate([np.zeros(0, np.int16), *routes]),
             route_shape=self.route_shape,
         )
-        tally.largest_id = int(corpus.tokens.max(initial=0))
-        return corpus, tally
+        return self._finished(corpus, placed, tally), tally
+
+    def _finished(self, corpus: Corpus, placed: list[Placed], tally: Tally) -> Corpus:
+        tally.largest_id, tally.media = int(corpus.tokens.max(initial=0)), len(placed)
+        return replace(
+            corpus, media=MediaTable.of(self.placer.format, placed) if self.placer else None
+        )
+
+    def _placed(self, chat: Chat, ids: list[int], offset: int) -> list[Placed]:
+        return list(self.placer.find(ids, chat.media, offset)) if self.placer and chat.media else []
 
     def _reject(self, record: Record, error: BadRow, tally: Tally) -> None:
         message = f"{record.place}: {error}{'' if str(error).endswith('?') else '.'}"
         if self._strict:
-            raise ContentError(f"{message}\nTo skip bad rows and count them, pass --strict false.")
+            kind = UserError if isinstance(error, BadFrame) else ContentError
+            raise kind(f"{message}\nTo skip bad rows and count them, pass --strict false.")
         tally.bad_rows += 1
         tally.first_errors.append(message)
 
-    def _prepare(self, record: Record, kind: str, tally: Tally) -> _Chat | Passage | Tokens:
+    def _prepare(self, record: Record, kind: str, tally: Tally) -> Chat | Passage | Tokens:
         row, found = read_row(record, self._renames)
         self._check(row, kind)
-        prepared, notes = self._render(row) if isinstance(row, Conversation) else (row, [])
+        prepared, notes = (
+            self._render(row, record, tally) if isinstance(row, Conversation) else (row, [])
+        )
         if self._routes is not None:
             given, tokens = (row.routes, len(row.ids)) if isinstance(row, Tokens) else (None, 0)
             routes = self._routes.checked(given, tokens)
@@ -185,13 +206,25 @@ class Encoder:
                 f"token id {row.ids.max()} is outside the model's vocabulary of {self.vocab_size:,}"
             )
 
-    def _render(self, conversation: Conversation) -> tuple[_Chat, list[str]]:
+    def _render(
+        self, conversation: Conversation, record: Record, tally: Tally
+    ) -> tuple[Chat, list[str]]:
+        media: list[Spelt] = []
+        if self.placer is not None:
+            media = self.placer.gather(conversation, record.file, record.place, tally.stamps)
+        elif conversation.has_media:
+            raise BadRow(
+                "the row has images or videos, and this model reads text only. To train without "
+                """a column of them, pass --columns '{"images": "_"}'"""
+            )
         conversation.default_system(self._system)
         rendering = render(self._template, conversation)
         spans, notes = learnt_spans(conversation, rendering, self._loss_scale), rendering.notes
         if has_empty_answer(conversation):
             notes = [*notes, "an answer is empty, which teaches the model to say nothing"]
-        return _Chat(rendering.text, spans), notes
+        if self.placer is None or not media:
+            return Chat(rendering.text, spans, []), notes
+        return Chat(*self.placer.expand(rendering.text, spans, media), media), notes
 
     def _tokenise(self, texts: list[str], kind: str) -> list[Any]:
         if self._backend is None:
@@ -204,7 +237,7 @@ class Encoder:
     def _ids_of(self, text: str) -> list[int]:
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
-    def _chat_tokens(self, chat: _Chat, encoding: Any) -> tuple[list[int], list[WeightedSpan]]:
+    def _chat_tokens(self, chat: Chat, encoding: Any) -> tuple[list[int], list[WeightedSpan]]:
         """A token is learnt if any of its characters is."""
         ids = encoding.ids if self._backend else encoding
         spans, floor = [], 0

@@ -17,6 +17,7 @@ from plait.config import Config, EvalConfig
 from plait.data.cache import Tokenised, digest_of, load_tokenised
 from plait.data.corpus import Positions
 from plait.data.encode import CONVERSATIONS, Encoder
+from plait.data.media.placing import Placer
 from plait.data.packing import lengths_of
 from plait.data.report import (
     CLOSE,
@@ -111,6 +112,9 @@ class Data:
         for column in config.columns:
             if column_name(column) not in seen:
                 yield f"--columns renames {column!r}, which no row has."
+        for flag in ("max_pixels", "vision_root"):
+            if getattr(config, flag) is not None and not any(tally.media for tally in tallies):
+                yield f"--{flag} has no effect, since the data holds no images."
         if config.stage == "pt" and not config.packing and self._has_short_windows():
             yield "most documents are shorter than --max_length. --packing true fills every window."
         texts = all(tally.formats.keys() <= {"text", "retrieval"} for tally in tallies)
@@ -135,20 +139,21 @@ def prepare_data(
     train: bool = True,
     show_progress: bool = True,
     routes: RouteShape | None = None,
+    placer: Placer | None = None,
 ) -> Data:
     """Check, tokenise and order the data. Any number of processes may call this at once.
 
     With `train` false there is only validation data: --val_dataset, or else the held-out part of
     --dataset, or else all of it. `today` is the date that chat templates see.
-    With `routes`, each training row must bring its own.
+    With `routes`, each training row must bring its own. Without `placer`, no row may have media.
     """
     if not config.dataset and (train or not config.val_dataset):
         flag = "--dataset" if train else "--val_dataset"
         raise UserError(f"{flag} is required: a file, a folder, a glob or a hub data set.")
     max_length = config.max_length or min(_DEFAULT_MAX_LENGTH, max_positions)
-    encoder = Encoder(config, tokenizer, vocab_size, today, routes)
+    encoder = Encoder(config, tokenizer, vocab_size, today, placer, routes)
     if config.task != "causal_lm":
-        encoder = TaskEncoder(config.task, config, tokenizer, vocab_size, today)
+        encoder = TaskEncoder(config.task, config, tokenizer, vocab_size, today, placer)
     loader = _Loader(config, encoder, Sampler(config, max_length, config.seed), show_progress)
 
     # Every name is checked before any file is tokenised.
@@ -163,7 +168,7 @@ def prepare_data(
         schedule = (
             loader.stream(sources, config) if config.streaming else loader.load(sources, config)
         )
-    loader.encoder = Encoder(config, tokenizer, vocab_size, today) if routes else encoder
+    loader.encoder = Encoder(config, tokenizer, vocab_size, today, placer) if routes else encoder
     for index, source in enumerate(val_sources if train or val_sources else sources):
         loader.add_validation(source, index, config.held_out_share)
     fingerprint = digest_of([max_length, loader.contents])[:32]

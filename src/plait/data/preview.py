@@ -13,6 +13,7 @@ from plait.data.indexed import write_indexed
 from plait.data.prepare import Data
 from plait.data.report import CLOSE, OPEN, plural, show_example, warning
 from plait.data.samples import Samples
+from plait.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -61,6 +62,8 @@ def _histogram(samples: Samples, max_length: int) -> Iterator[Text]:
 def export_indexed(data: Data, prefix: Path, vocab_size: int) -> Iterator[Text]:
     """Write the training rows whole, in file order. The format has no lengths or packs to apply."""
     sets = [account.samples for account in data.training if account.samples]
+    if any(samples.corpus.media for samples in sets):
+        raise UserError("--output_prefix writes tokens only, and the data has images.")
     documents = (
         samples.corpus.tokens[start:stop]
         for samples in sets

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 OPEN, CLOSE = "⟦", "⟧"
+_REPEATED = re.compile(r"(<[^<>\s]+>)\1{3,}")
 _VISIBLE = {code: f"\\x{code:02x}" for code in (*range(32), *range(127, 160))} | {
     9: "\\t",
     10: "\\n",
@@ -88,6 +90,8 @@ def describe(account: Account, label: str, max_length: int, packed: bool) -> Ite
     """One line of counts, and one for each warning."""
     tally, counts, samples = account.tally, account.counts, account.samples
     origin = "held out" if account.held_out else ", ".join(tally.formats)
+    if tally.media and not account.held_out:
+        origin += f"; {tally.media:,} images or videos"
     if len(account.source.files) > 1 and not account.held_out:
         origin += f"; {len(account.source.files):,} files"
     facts = [f"{plural(counts[KEPT], 'row')} kept", *_losses(account, max_length)]
@@ -143,7 +147,7 @@ def show_example(
     for weight, run in groupby(weights):
         stop = position + len(list(run))
         words = tokenizer.decode(tokens[position:stop], clean_up_tokenization_spaces=False)
-        runs.append((str(words), weight))
+        runs.append((_REPEATED.sub(_counted, str(words)) if example.media else str(words), weight))
         position = stop
 
     text = Text()
@@ -156,6 +160,10 @@ def show_example(
         else:
             text.append(_visible(words), "dim")
     return text.append(" …") if limit and len(runs) > 5 else text
+
+
+def _counted(run: re.Match[str]) -> str:
+    return f"{run[1]}×{len(run[0]) // len(run[1])}"
 
 
 def _visible(text: str) -> str:

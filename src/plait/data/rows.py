@@ -30,7 +30,12 @@ _TEXTS = ("text", "content")
 _SYSTEMS = ("system", "system_prompt")
 _TOOLS = ("tools", "functions")
 _MASKS = ("loss_mask", "completion_mask", "assistant_masks")
-_MEDIA = ("images", "image", "videos", "video", "audios", "audio")
+MEDIA_COLUMNS = {
+    "images": ("images", "image"),
+    "videos": ("videos", "video"),
+    "intervals": ("second_per_grid_ts",),
+}
+_MEDIA = (*MEDIA_COLUMNS["images"], *MEDIA_COLUMNS["videos"], "audios", "audio")
 TASK_COLUMNS = {
     "label": ("label", "labels", "category", "class", "score", "target"),
     "rejected": ("rejected", "rejected_response", "rejected_messages"),
@@ -70,7 +75,7 @@ def column_name(spelt: str) -> str:
 
 def checked_renames(columns: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
     for old, new in columns.items():
-        if column_name(new) not in (*KNOWN_COLUMNS, *TASK_COLUMNS, "chosen", "_"):
+        if column_name(new) not in (*KNOWN_COLUMNS, *TASK_COLUMNS, *_MEDIA[:4], "chosen", "_"):
             hint = did_you_mean(new, KNOWN_COLUMNS) or (
                 " Your column's name comes first. Plait's names include messages, query, response, "
                 "system and text, and _ sets a column aside."
@@ -103,13 +108,17 @@ def read_row(record: Record, renames: tuple[tuple[str, str], ...]) -> tuple[Row,
     row = as_object(row)
     filled = filled_columns(row)
     found = _detect(filled, renames)
-    for key, used in found.usage.items():
+    refuse_unused_media(row, found.usage)
+    return found.read({role: row[key] for role, key in found.columns.items()}), found
+
+
+def refuse_unused_media(row: dict[str, Any], usage: Mapping[str, bool]) -> None:
+    for key, used in usage.items():
         if not used and key.lower() in _MEDIA and row[key] not in ("", []):
             raise BadRow(
-                f"`{key}` holds media, and Plait trains on text only. To train without it, "
-                f"""pass --columns '{{"{key}": "_"}}'"""
+                f"`{key}` holds media, of which Plait reads a conversation's images and videos "
+                f"""only. To train without it, pass --columns '{{"{key}": "_"}}'"""
             )
-    return found.read({role: row[key] for role, key in found.columns.items()}), found
 
 
 @lru_cache(maxsize=1024)
@@ -137,6 +146,7 @@ def _detect(keys: tuple[str, ...], renames: tuple[tuple[str, str], ...]) -> Form
         return format_of("token ids", _read_tokens, ids=ids, mask=one_of(*_MASKS), **masks)
 
     shared = {"system": one_of(*_SYSTEMS), "tools": one_of(*_TOOLS)}
+    shared |= {role: one_of(*names) for role, names in MEDIA_COLUMNS.items()}
     if turns := one_of("messages") or one_of(*_TURNS):
         name = "messages" if "messages" in keys_by_name else "ShareGPT"
         return format_of(name, _read_turns, turns=turns, **shared)
@@ -190,6 +200,8 @@ def _read_turns(row: dict[str, Any]) -> Row:
         raise BadRow("the conversation has no turns")
     first, *rest = conversation.messages
     if not rest and first["role"] == "assistant" and "tool_calls" not in first:
+        if _finish(conversation, row).has_media:
+            raise BadRow("an image or video needs a user's turn to be shown in")
         return Passage(first["content"])  # ms-swift's spelling of pre-training text
     return _finish(conversation, row)
 
@@ -229,6 +241,8 @@ def _finish(conversation: Conversation, row: dict[str, Any]) -> Conversation:
         conversation.default_system(as_text(row["system"], "`system`"))
     if "tools" in row:
         conversation.tools = tools_of(row["tools"])
+    if row.keys() & MEDIA_COLUMNS:
+        conversation.attach(*map(row.get, MEDIA_COLUMNS))
     return conversation
 
 

@@ -12,6 +12,7 @@ from plait.config.data import DataSettings
 from plait.data.corpus import Corpus, Positions
 from plait.data.encode import TEXT
 from plait.data.packing import cut_windows, pack_end_to_end, pack_whole
+from plait.errors import UserError
 
 KEPT, TOO_LONG, NOTHING_TO_LEARN, SHORTENED, SPLIT = "kept", "long", "idle", "shortened", "split"
 
@@ -70,7 +71,7 @@ class Sampler:
     def samples(
         self, corpus: Corpus, rows: Positions, kind: str, source: int, *, pack: bool
     ) -> Samples:
-        strategy, counts = self._strategy(kind), Counter[str]()
+        strategy, counts = self._strategy(kind, bool(corpus.media)), Counter[str]()
         pieces = rows[corpus.has_targets(rows)]
         too_long = corpus.longest_parts(pieces) > self.max_length
         keep = slice(-self.max_length, None) if strategy == "left" else slice(self.max_length)
@@ -85,6 +86,7 @@ class Sampler:
                 pieces[too_long, 0] = pieces[too_long, 1] - self.max_length
             else:
                 pieces[too_long, 1:] = pieces[too_long, :1] + self.max_length
+            pieces = corpus.clear_of_media(pieces)
             useful = corpus.has_targets(pieces)
             counts[SHORTENED], pieces = int((too_long & useful).sum()), pieces[useful]
         counts[KEPT] = len(pieces)
@@ -112,5 +114,11 @@ class Sampler:
         """Whether a row may be cut anywhere."""
         return kind == TEXT or self.settings.stage == "pt"
 
-    def _strategy(self, kind: str) -> str:
-        return self.settings.truncation_strategy or ("split" if self._flows(kind) else "delete")
+    def _strategy(self, kind: str, has_media: bool = False) -> str:
+        given = self.settings.truncation_strategy
+        if given == "split" and has_media:
+            raise UserError(
+                "--truncation_strategy split would part images from their text. Use delete, left "
+                "or right."
+            )
+        return given or ("split" if self._flows(kind) and not has_media else "delete")

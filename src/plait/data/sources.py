@@ -11,6 +11,7 @@ from typing import Any
 
 from plait.data.readers import READERS, container_of, read_file
 from plait.data.readers.columnar import read_batches
+from plait.data.readers.shards import Description, meta_files
 from plait.data.readers.text import read_text
 from plait.data.records import Record
 from plait.errors import UserError, did_you_mean
@@ -18,7 +19,7 @@ from plait.errors import UserError, did_you_mean
 _HUB_NAME = re.compile(r"(\w[\w.-]*/[\w.-]+)(?::([\w.-]*))?(?::([\w.-]+))?")
 # What `datasets` and the hub keep beside the rows.
 _NOT_DATA = re.compile(
-    r"(readme|license)(\..*)?|(dataset_(infos?|dict)|state)\.json|cache-.*\.arrow"
+    r"(readme|license)(\..*)?|(dataset_(infos?|dict)|state)\.json|cache-.*\.arrow|.*\.tar\.idx"
 )
 _HELD_OUT_SPLITS = ("validation", "valid", "val", "dev", "eval", "test")
 _HASHED_BYTES = 1 << 24
@@ -79,7 +80,8 @@ class Source:
 
     def _all_files(self) -> list[Path]:
         tokens = [path.with_suffix(".bin") for path in self.files if path.suffix == ".idx"]
-        return [*self.files, *tokens]
+        is_sharded = self.files and container_of(self.files[0]) == ".tar"
+        return [*self.files, *tokens, *(meta_files(self.files[0]) if is_sharded else ())]
 
 
 def find_sources(specs: Sequence[str], flag: str, *, streaming: bool = False) -> list[Source]:
@@ -103,7 +105,8 @@ def _find_source(spec: str, flag: str, streaming: bool) -> Source:
     if not spec.strip():
         raise UserError(f"{flag} is empty: give a file, a folder, a glob or a hub name.")
     path = Path(spec).expanduser()
-    if (found := _local_files(path, f"{flag} {spec}")) is not None:
+    found = _described_shards(path, flag, spec) or _local_files(path, f"{flag} {spec}")
+    if found is not None:
         files, skipped = _sort_out(found, f"{flag} {spec}")
         return Source(spec, _name_of(path), files, rows, skipped)
 
@@ -113,6 +116,19 @@ def _find_source(spec: str, flag: str, streaming: bool) -> Source:
         return replace(_hub_source(hub, flag, streaming), rows=rows)
     beside = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
     raise UserError(f"{flag} {spec}: no such file or folder.{did_you_mean(str(path), beside)}")
+
+
+def _usual_splits(flag: str) -> tuple[str, ...]:
+    return ("train",) if flag == "--dataset" else _HELD_OUT_SPLITS
+
+
+def _described_shards(path: Path, flag: str, spec: str) -> list[Path] | None:
+    """An Energon folder says which of its shards are for training, and which are held out."""
+    shards = Description.of(path).shards(_usual_splits(flag)) if path.is_dir() else None
+    if shards == []:
+        wanted = "training" if flag == "--dataset" else "validation"
+        raise UserError(f"{flag} {spec}: its split.yaml lists no {wanted} shard. Name the shards.")
+    return shards
 
 
 def _local_files(path: Path, given: str) -> list[Path] | None:
@@ -195,7 +211,7 @@ def _hub_source(hub: re.Match[str], flag: str, streaming: bool) -> Source:
         splits = datasets.load_dataset(repository, subset or None, streaming=streaming)
     except Exception as error:
         raise UserError(f"{missing} loading it from the hub failed: {error}") from None
-    usual = ("train",) if flag == "--dataset" else _HELD_OUT_SPLITS
+    usual = _usual_splits(flag)
     if not (
         split := next((name for name in ([split] if split else usual) if name in splits), None)
     ):

@@ -10,7 +10,14 @@ from typing import Any
 from plait.config.task import Task
 from plait.data.conversation import Conversation, add_turns, as_list, as_text, kind_of, tools_of
 from plait.data.records import BadRow, Record, parse_json
-from plait.data.rows import TASK_COLUMNS, as_object, filled_columns, rename
+from plait.data.rows import (
+    MEDIA_COLUMNS,
+    TASK_COLUMNS,
+    as_object,
+    filled_columns,
+    refuse_unused_media,
+    rename,
+)
 
 # A conversation, a text, or two texts that the tokenizer joins.
 Part = Conversation | str | tuple[str, str]
@@ -35,8 +42,8 @@ class _Columns:
     """A row by Plait's names, which remembers the columns that were read."""
 
     def __init__(self, record: Record, renames: tuple[tuple[str, str], ...]) -> None:
-        self._row = as_object(record.value)
-        keys = filled_columns(self._row)
+        self.row = as_object(record.value)
+        keys = filled_columns(self.row)
         self._keys = rename(keys, dict(renames))
         set_aside = {key for key in keys if dict(renames).get(key) == "_"}
         self.usage = {key: key in set_aside for key in keys}
@@ -47,7 +54,7 @@ class _Columns:
         if key is None:
             return None
         self.usage[key] = True
-        return self._row[key]
+        return self.row[key]
 
     def require(self, what: str, *names: str) -> Any:
         if (value := self.get(*names)) is None:
@@ -77,6 +84,7 @@ class _Columns:
             conversation.default_system(as_text(system, "`system`"))
         if (tools := self.get("tools")) is not None:
             conversation.tools = tools_of(tools)
+        conversation.attach(*(self.get(*names) for names in MEDIA_COLUMNS.values()))
         return conversation
 
 
@@ -85,7 +93,9 @@ def read_group(
 ) -> tuple[Group, dict[str, bool]]:
     """Also whether each column was used."""
     columns = _Columns(record, renames)
-    return _READERS[task](columns), columns.usage
+    group = _READERS[task](columns)
+    refuse_unused_media(columns.row, columns.usage)
+    return group, columns.usage
 
 
 def _labelled(columns: _Columns) -> Group:

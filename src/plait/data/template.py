@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # Letters and digits only, so that trimming and JSON escaping leave a mark as it is.
 MARK = re.compile(r"zq7mark(\d+)x")
+MEDIA_MARK = re.compile(r"zq7(image|video)x")
 # `<think>` and `</think>` start alike, and an answer that has reasoning closes the block later.
 _UNSURE_END = re.compile(r"(</?\w*|</think>\s*)\Z")
 _PROBE_TOOL = {
@@ -32,6 +33,10 @@ _PROBE_TOOL = {
 
 def mark(index: int) -> str:
     return f"zq7mark{index}x"
+
+
+def media_mark(kind: str) -> str:
+    return f"zq7{kind}x"
 
 
 def after_mark(text: str, index: int) -> str:
@@ -54,7 +59,15 @@ def _any_of(words: Sequence[str]) -> re.Pattern[str]:
 
 
 def _with_parts(message: Message) -> Message:
-    return message | {"content": [{"type": "text", "text": message["content"]}]}
+    if not isinstance(message["content"], str):
+        return message
+    pieces = MEDIA_MARK.split(message["content"])  # text, kind, text, …
+    parts = [
+        {"type": piece} if n % 2 else {"type": "text", "text": piece}
+        for n, piece in enumerate(pieces)
+        if piece or len(pieces) == 1
+    ]
+    return message | {"content": parts}
 
 
 def _with_openai_calls(message: Message) -> Message:
@@ -69,8 +82,14 @@ def _with_openai_calls(message: Message) -> Message:
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, today: datetime.date) -> None:
-        self._tokenizer = tokenizer
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        today: datetime.date,
+        placeholders: Mapping[str, str] | None = None,
+    ) -> None:
+        """`placeholders`: what a vision model's template writes for an image and a video."""
+        self._tokenizer, self._placeholders = tokenizer, placeholders or {}
         self._variables = tokenizer.special_tokens_map | {"strftime_now": today.strftime}
         self._programs: dict[bool, Any] = {}  # a tokenizer may have a second template for tools
         self._dialect: Callable[[Message], Message] | None = None
@@ -94,6 +113,25 @@ class ChatTemplate:
         return found
 
     def text(self, messages: list[Message], tools: Any = None, *, prompt: bool = False) -> str:
+        """A media mark is shown to the template as a typed part, and comes back as the mark."""
+        marked = [bool(self._placeholders and MEDIA_MARK.search(m["content"])) for m in messages]
+        if not (any(marked) and self._shows_media):
+            return self._render(messages, tools, prompt)
+        typed = [_with_parts(m) if has else m for m, has in zip(messages, marked, strict=True)]
+        text = self._render(typed, tools, prompt)
+        for kind, placeholder in self._placeholders.items():
+            text = text.replace(placeholder, media_mark(kind))
+        return text
+
+    @cached_property
+    def _shows_media(self) -> bool:
+        question = _with_parts({"role": "user", "content": media_mark("image") + mark(0)})
+        try:
+            return self._placeholders["image"] in self._render([question], None, prompt=False)
+        except BadRow:
+            return False
+
+    def _render(self, messages: list[Message], tools: Any, prompt: bool) -> str:
         if self._dialect:
             messages = list(map(self._dialect, messages))
         try:

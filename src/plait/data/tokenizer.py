@@ -5,10 +5,10 @@ from __future__ import annotations
 import datetime
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from plait.data.readers.text import open_text
-from plait.data.records import BadRow, is_valid_text
+from plait.data.records import is_valid_text
 from plait.data.template import ChatTemplate
 from plait.errors import UserError
 
@@ -72,15 +72,6 @@ def load_tokenizer(
 def chat_template_to_export(tokenizer: PreTrainedTokenizerBase) -> str | None:
     """The template in use, unless the tokenizer's own files already hold it."""
     return str(tokenizer.chat_template) if getattr(tokenizer, _FOREIGN, False) else None
-
-
-def prompt_tokens(tokenizer: PreTrainedTokenizerBase, messages: list[dict[str, Any]]) -> list[int]:
-    """The conversation so far and the header of the next answer."""
-    try:
-        text = ChatTemplate(tokenizer, datetime.date.today()).text(messages, prompt=True)
-    except BadRow as error:
-        raise UserError(f"Cannot render the conversation: {error}.") from None
-    return list(tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
 
 def end_of_turn_tokens(tokenizer: PreTrainedTokenizerBase) -> set[int]:

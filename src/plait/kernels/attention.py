@@ -27,14 +27,18 @@ class Documents:
         offsets = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
         return offsets.to(self.device, non_blocking=True)
 
+    @cached_property
+    def owners(self) -> Tensor:
+        """[tokens] each one's document."""
+        owners = torch.repeat_interleave(torch.tensor(self.lengths))
+        return owners.to(self.device, non_blocking=True)
+
 
 def plain_attention(
     q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None = None
 ) -> Tensor:
-    owner = torch.arange(len(documents.lengths)).repeat_interleave(torch.tensor(documents.lengths))
-    visible = (owner[:, None] == owner).to(q.device) & visible_keys(
-        len(q), len(q), window, q.device
-    )
+    owners = documents.owners
+    visible = (owners[:, None] == owners) & visible_keys(len(q), len(q), window, q.device)
     k, v = _one_per_query_head(k, v, q.shape[1])
     scores = torch.einsum("qhd,khd->hqk", q, k) * scale
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)

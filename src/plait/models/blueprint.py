@@ -12,13 +12,14 @@ from plait.models.lora import LoraPlan, add_adapters
 from plait.models.names import Link, Shapes, tensors_of
 from plait.models.spec import ModelSpec
 from plait.parallel.mesh import Mesh
-from plait.parallel.sharding import ParameterSpec, parameter_specs
+from plait.parallel.sharding import Component, ParameterSpec, parameter_specs
 from plait.parallel.stages import Stage
 
 EMBEDDING = "embedding.weight"
 HEAD = "head.weight"
 SCORE = "score.weight"
 MTP = "mtp."  # how the names of the MTP heads' parameters start
+VISION = "vision."
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Blueprint:
     spec: ModelSpec
     lora: LoraPlan | None = None
     frozen: tuple[str, ...] = ()  # patterns that match the start of a parameter's name
+    frozen_components: frozenset[Component] = frozenset()
 
     def build(self, stage: Stage, mesh: Mesh, options: TrainingOptions) -> Decoder:
         decoder = Decoder(self.spec, stage, mesh, options)
@@ -36,7 +38,8 @@ class Blueprint:
             parameter = decoder.get_parameter(name)
             # MTP heads may be new, so they are trained in full even beside an adapter.
             is_wanted = parameter.requires_grad or name.startswith(MTP)
-            parameter.requires_grad_(is_wanted and not spec.is_buffer and not self.is_frozen(name))
+            is_frozen = self.is_frozen(name) or spec.component in self.frozen_components
+            parameter.requires_grad_(is_wanted and not spec.is_buffer and not is_frozen)
         return decoder
 
     def is_frozen(self, name: str) -> bool:
@@ -66,9 +69,18 @@ class Blueprint:
         return frozenset(name for name, parameter in named if parameter.requires_grad)
 
     @cached_property
+    def trained_components(self) -> frozenset[Component]:
+        return frozenset(self.parameters[name].component for name in self.trained)
+
+    def component_of(self, module: Link) -> Component:
+        return self.parameters[tensors_of([module], self.parameters)[0].parts[0]].component
+
+    @cached_property
     def modules(self) -> list[Link]:
         """transformers' modules. A tied head is listed too, and consists of the embedding."""
         links = self.family.rows(len(self.spec.layers))
+        if self.spec.vision is not None:
+            links += self._whole.vision.links
         if self.spec.tied:
             links = [
                 replace(link, parts=("embedding",)) if link.parts == ("head",) else link

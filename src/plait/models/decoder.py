@@ -1,9 +1,10 @@
 """The decoder: one pipeline stage's worth, which on one stage is the whole model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from plait.batch import Microbatch
@@ -21,6 +22,7 @@ from plait.models.layers.rotary import Rotary
 from plait.models.layers.vocabulary import PositionEmbedding, TokenMatrix
 from plait.models.readout import Readout, ScoreHead
 from plait.models.spec import ModelSpec
+from plait.models.vision.encoder import VisionEncoder
 from plait.parallel.mesh import Mesh
 from plait.parallel.stages import Stage
 from plait.parallel.tensor import TensorParallel
@@ -49,6 +51,8 @@ class Decoder(nn.Module):
             self.dropout = hidden_dropout(context, "embedding")
             if spec.rotary is None:
                 self.positions = PositionEmbedding(context, spec.max_positions)
+            if spec.vision is not None:
+                self.vision = VisionEncoder(spec.vision, context)
         self.layers = nn.ModuleDict(
             {
                 str(index): Block(spec, index, context, place < options.recompute_layers)
@@ -75,33 +79,54 @@ class Decoder(nn.Module):
         finish: Callable[[Readout], Tensor],
         run: Pass | None = None,
     ) -> Tensor:
-        """The next stage's payload, [tokens, hidden], or on the last stage what `finish` makes.
+        """The next stage's payload, [tokens, width], or on the last stage what `finish` makes.
 
         `finish` runs in here because FSDP keeps the head gathered only that long.
         """
         with torch.set_grad_enabled(self.training and torch.is_grad_enabled()):
             dtype = self.embedding.weight.dtype if payload is None else payload.dtype
             stream = self._stream(batch, dtype, run or Pass())
-            x = self._embed(stream) if payload is None else payload
-            for block in self.layers.values():
+            x, *features = self._embed(stream) if payload is None else self._unpack(payload)
+            deepstack = self.spec.vision.deepstack if self.spec.vision else 0
+            for index, block in zip(self.stage.layers, self.layers.values(), strict=True):
                 x = block(x, stream)
+                if features and index < deepstack:
+                    x = x + features.pop(0)
             if not self.stage.is_last:
-                return x
+                return self._pack(x, features)
             states = self.norm(x)
-            ahead = tuple(self._look_ahead(states, stream))
+            ahead = tuple(self._look_ahead(states, features, stream))
             return finish(replace(self._readout(states, batch), ahead=ahead))
 
     def _stream(self, batch: Microbatch, dtype: torch.dtype, run: Pass) -> Stream:
         rotation = None if self.rotary is None else self.rotary(batch, dtype)
         return Stream(batch, Documents(batch.lengths, batch.tokens.device), rotation, run)
 
-    def _embed(self, stream: Stream) -> Tensor:
+    def _embed(self, stream: Stream) -> list[Tensor]:
+        """The first states, and any visual features that later layers and MTP depths need."""
         x = self.embedding(stream.batch.tokens)
         if self.spec.embedding_scale != 1:
             x = x * self.spec.embedding_scale
         if self.spec.rotary is None:
             x = x + self.positions(stream.batch.positions)
-        return self.dropout(x, stream)
+        features: list[Tensor] = []
+        if self.spec.vision is not None and (encoded := self.vision(stream, x.dtype)):
+            x, features = self._merge(x, encoded[0], stream.batch), encoded[1:]
+        return [self.dropout(x, stream), *features]
+
+    def _merge(self, embeddings: Tensor, features: Tensor, batch: Microbatch) -> Tensor:
+        if batch.feature_rows is not None:
+            embeddings = embeddings * (self.tp.own_tokens(batch.feature_rows) == 0)[:, None]
+        return embeddings + features
+
+    def _pack(self, x: Tensor, features: Sequence[Tensor]) -> Tensor:
+        if features:
+            return torch.cat([x, *features], dim=1)
+        spare = self.spec.payload_width(self.stage.layers.stop) - x.shape[1]
+        return F.pad(x, (0, spare)) if spare else x
+
+    def _unpack(self, payload: Tensor) -> list[Tensor]:
+        return [part.contiguous() for part in payload.split(self.spec.hidden_size, dim=1)]
 
     def _readout(self, states: Tensor, batch: Microbatch, *, trains_head: bool = True) -> Readout:
         head = self.embedding if self.spec.tied else getattr(self, "head", None)
@@ -109,12 +134,16 @@ class Decoder(nn.Module):
         scale = self.spec.logit_scale
         return Readout(self.tp.enter(states), batch, head, self.context, scale, trains_head)
 
-    def _look_ahead(self, states: Tensor, stream: Stream) -> Iterator[Readout]:
+    def _look_ahead(
+        self, states: Tensor, features: Sequence[Tensor], stream: Stream
+    ) -> Iterator[Readout]:
         """Each MTP depth in turn. Its tokens were shifted within each document before sharding."""
         spec, detached = self.spec, self.options.mtp_detaches_model
         states = states.detach() if detached else states
         for depth, batch in enumerate(stream.batch.ahead, 1):
             embeddings = self.embedding(batch.tokens)
+            if features:
+                embeddings = self._merge(embeddings, features[depth - 1 - spec.mtp_depth], batch)
             if detached or self.options.mtp_detaches_embeddings:
                 embeddings = without_gradient(embeddings)
             shifted = self._stream(batch, states.dtype, stream.run)

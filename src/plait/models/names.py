@@ -13,7 +13,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 # How a tensor is stored, given Plait's [out, in] or [experts, out, in]. PEFT folds the experts into
 # the rows of A, [experts × rank, in], and into the columns of B, [out, rank × experts].
-Arrangement = Literal["plain", "transposed", "experts in rows", "experts in columns"]
+# A depthwise convolution's [channels, taps] is stored as [channels, 1, taps].
+Arrangement = Literal["plain", "transposed", "depthwise", "experts in rows", "experts in columns"]
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,9 @@ class Link:
         if self.arrangement == "plain":
             return read(box) if self.expert is None else read(box[1:])[None]
         if self.arrangement == "transposed":
-            return read(box[::-1]).t()
+            return read((*box[:-2], box[-1], box[-2])).mT
+        if self.arrangement == "depthwise":
+            return read((box[0], slice(0, 1), box[1]))[:, 0]
         folded, experts = read(whole(self.shape(shapes))), shapes[part][0]
         if self.arrangement == "experts in rows":
             return folded.unflatten(0, (experts, -1))[box]
@@ -75,7 +78,9 @@ class Link:
         joined = parts[0] if len(parts) == 1 else torch.cat(parts, dim=max(parts[0].ndim - 2, 0))
         match self.arrangement:
             case "transposed":
-                return joined.t().contiguous()
+                return joined.mT.contiguous()
+            case "depthwise":
+                return joined[:, None]
             case "experts in rows":
                 return joined.flatten(0, 1)
             case "experts in columns":

@@ -10,6 +10,7 @@ from plait.models.layers.norm import NormSpec
 from plait.models.layers.rotary import RotarySpec
 from plait.models.layers.router import RouterSpec
 from plait.models.layers.sublayer import SublayerSpec
+from plait.models.vision.towers import VisionSpec
 from plait.parallel.layout import Layout
 
 
@@ -41,6 +42,8 @@ class ModelSpec:
     scores: int = 0
     mtp_depth: int = 0
     mtp_is_shared: bool = False  # one head serves every depth
+    mtp_mixer: SublayerSpec | None = None  # None: the last layer's
+    vision: VisionSpec | None = None
 
     @cached_property
     def _layer_counts(self) -> Counter[LayerSpec]:
@@ -67,13 +70,20 @@ class ModelSpec:
 
     def layer(self, index: int) -> LayerSpec:
         """MTP heads are numbered on from the last layer, and are of its kind."""
-        return self.layers[min(index, len(self.layers) - 1)]
+        if index < len(self.layers):
+            return self.layers[index]
+        return replace(self.layers[-1], mixer=self.mtp_mixer or self.layers[-1].mixer)
+
+    def payload_width(self, layer: int) -> int:
+        """Of what a pipeline carries to this layer: states, and visual features yet to be used."""
+        waiting = max(self.vision.deepstack - layer, 0) + self.mtp_depth if self.vision else 0
+        return self.hidden_size * (1 + waiting)
 
     def head_flops(self, length: int) -> float:
         """Of all that follows the last layer."""
         size = self.hidden_size
         head = 2 * length * size * self.vocab_size if self.head == "tokens" else 0
-        mtp = 4 * length * size**2 + self.layers[-1].flops(size, length) + head
+        mtp = 4 * length * size**2 + self.layer(len(self.layers)).flops(size, length) + head
         return head + self.mtp_depth * mtp
 
     def flops(self, length: int) -> float:
@@ -84,7 +94,7 @@ class ModelSpec:
         )
 
     def objection_to(self, layout: Layout) -> str | None:
-        for layer in self._layer_counts:
+        for layer in (*self._layer_counts, self.layer(len(self.layers))):
             for sublayer in (layer.mixer, layer.mlp):
                 if reason := sublayer.objection_to_tp(layout.tp):
                     return reason
@@ -106,6 +116,8 @@ class ModelSpec:
             hidden_size=hidden_size,
             layers=tuple(LayerSpec(old.mixer.shrunk(), old.mlp.shrunk()) for old in self.layers),
             rotary=self.rotary and self.rotary.shrunk(),
+            mtp_mixer=self.mtp_mixer and self.mtp_mixer.shrunk(),
+            vision=self.vision and self.vision.shrunk(hidden_size),
             init_std=hidden_size**-0.5,
             output_init_std=(hidden_size * len(self.layers)) ** -0.5,
         )

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,8 @@ from plait.parallel.collectives import Group
 from plait.parallel.mesh import Mesh
 from plait.parallel.sharding import Box, shape_of, whole, within
 from plait.parallel.store import Shard
+
+Rate = Callable[[Shard], float]  # a parameter's learning rate
 
 # Megatron's five Newton-Schulz steps.
 _COEFFICIENTS = (
@@ -60,16 +62,16 @@ class Muon:
             self._by_group[group].append(matrices)
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
+    def step(self, rate: Rate) -> None:
         for group, members in self._by_group.items():
             if self._settings.optimizer == "muon":
                 for matrices in members:
-                    self._apply(matrices, orthogonalise(self._direction(matrices, group)), lr)
+                    self._apply(matrices, orthogonalise(self._direction(matrices, group)), rate)
             else:
                 for start in range(0, len(members), group.size):
-                    self._share_out(members[start : start + group.size], group, lr)
+                    self._share_out(members[start : start + group.size], group, rate)
 
-    def _share_out(self, members: Sequence[_Matrices], group: Group, lr: float) -> None:
+    def _share_out(self, members: Sequence[_Matrices], group: Group, rate: Rate) -> None:
         """Rank i orthogonalises member i, while the other ranks do theirs."""
         mine = None
         for rank, matrices in enumerate(members):
@@ -80,7 +82,7 @@ class Muon:
             is_mine = rank == group.rank and mine is not None
             update = mine if is_mine else matrices.shard.value.new_empty(shape_of(matrices.box))
             assert update is not None
-            self._apply(matrices, group.broadcast_(update, rank), lr)
+            self._apply(matrices, group.broadcast_(update, rank), rate)
 
     def _direction(self, matrices: _Matrices, group: Group) -> Tensor:
         shard, keep = matrices.shard, self._settings.muon_momentum
@@ -93,8 +95,8 @@ class Muon:
                 joined[within(shard.box, matrices.box)] = piece
         return group.sum_(joined)
 
-    def _apply(self, matrices: _Matrices, update: Tensor, lr: float) -> None:
-        shard, settings = matrices.shard, self._settings
+    def _apply(self, matrices: _Matrices, update: Tensor, rate: Rate) -> None:
+        shard, settings, lr = matrices.shard, self._settings, rate(matrices.shard)
         scale = math.sqrt(max(shard.spec.shape[-2:])) * settings.muon_extra_scale_factor
         shard.value.mul_(1 - lr * settings.weight_decay)
         shard.value.sub_(update[within(shard.box, matrices.box)], alpha=lr * scale)

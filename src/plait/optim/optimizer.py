@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 
 from plait.config import Config
-from plait.optim.groups import Rule, rule_for, suits_muon
+from plait.optim.groups import Rule, rates_of, rule_for, suits_muon
 from plait.optim.muon import Muon
 from plait.optim.schedule import Schedule
 from plait.parallel.mesh import Mesh
+from plait.parallel.sharding import Component
 from plait.parallel.store import Shard
 
 
@@ -51,7 +52,10 @@ class Optimizer:
         schedule: Schedule,
         *,
         scales_loss: bool,
+        components: Collection[Component] = (),
     ) -> None:
+        """`components` are those that any rank trains, whose rates are reported."""
+        self._towers = sorted(set(components) - {"llm"})
         self._config, self._schedule, self.scales_loss = config, schedule, scales_loss
         matrices = [shard for shard in shards if "muon" in config.optimizer and suits_muon(shard)]
         self._muon = Muon(matrices, mesh, config)
@@ -105,7 +109,7 @@ class Optimizer:
             factor *= min(1.0, config.clip_grad / (update.grad_norm + 1e-6))
         if factor != 1 and self._trained:
             torch._foreach_mul_([shard.grad for shard in self._trained], factor)
-        self._muon.step(update.learning_rates["learning_rate"])
+        self._muon.step(lambda shard: self._rate(*rates_of(shard.spec.component, config)))
         if self._inner is not None:
             for shard in self._shards:
                 shard.value.grad = shard.grad
@@ -125,6 +129,8 @@ class Optimizer:
             rates["decoupled_learning_rate"] = self._rate(
                 config.decoupled_lr, config.decoupled_floor
             )
+        for component in self._towers:
+            rates[f"{component}_learning_rate"] = self._rate(*rates_of(component, config))
         return rates
 
     def _count_skip(self) -> None:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from plait.batch import Example, Microbatch
+from plait.parallel import media
 from plait.parallel.mesh import Mesh
 
 
@@ -39,11 +40,15 @@ def collate(
     targets = joined([example.targets for example in examples])
     weights = joined([example.weights for example in examples])
 
+    has_media = any(example.media for example in examples)
+    if has_media:
+        coordinates = joined([example.coordinates() for example in examples])
+        feature_rows = media.feature_rows(examples, len(documents))
+
     def shifted(depth: int) -> Microbatch:
         is_inside = positions[mine] + depth < lengths[documents[mine]]
-        taken = (
-            mine + depth * is_inside
-        )  # the vacated tail keeps its tokens, and counts for nothing
+        # The vacated tail keeps its tokens, and counts for nothing.
+        taken = mine + depth * is_inside
         supervised = np.flatnonzero(weights[taken] * is_inside)
         is_real = is_inside & (documents[mine] < len(examples))
         is_last = positions[mine] + 1 == lengths[documents[mine]]
@@ -60,11 +65,14 @@ def collate(
             last=on_device(np.flatnonzero(is_last & is_real)),
             is_real=on_device(is_real, torch.bool),
             dropout_seed=dropout_seed + depth,
+            coordinates=on_device(coordinates[taken]) if has_media else None,
+            feature_rows=on_device(feature_rows[taken]) if has_media else None,
         )
 
     routes = [example.routes for example in examples if example.routes is not None]
     return replace(
         shifted(0),
         routes=on_device(joined(routes)[mine]) if routes else None,
+        media=media.share_of(examples, mesh) if has_media and mesh.pp.rank == 0 else None,
         ahead=tuple(shifted(depth) for depth in range(1, mtp_depth + 1)),
     )

@@ -46,6 +46,12 @@ def real_heads(heads: int, group: Group) -> int:
     return max(0, min(share, heads - group.rank * share))
 
 
+def own_heads(x: Tensor, group: Group) -> Tensor:
+    """From [heads, ...] to the heads that `attend` gets on this rank, zero heads included."""
+    padding = x.new_zeros(-len(x) % group.size, *x.shape[1:])
+    return torch.cat([x, padding]).chunk(group.size)[group.rank]
+
+
 def all_tokens(x: Tensor, group: Group) -> Tensor:
     """Every token on every rank, in order. Each rank then contributes part of the gradient."""
     if group.size == 1:

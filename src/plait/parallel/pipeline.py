@@ -23,7 +23,10 @@ _CAPACITY_STEP = 128
 class Pipeline:
     """torch fixes the shape that stages exchange, so payloads are padded on the wire only."""
 
-    def __init__(self, stages: Sequence[Stage], mesh: Mesh, width: int, dtype: torch.dtype) -> None:
+    def __init__(
+        self, stages: Sequence[Stage], mesh: Mesh, width: Callable[[int], int], dtype: torch.dtype
+    ) -> None:
+        """`width` gives that of the payload before a layer."""
         self._stages, self._mesh = stages, mesh
         self._width, self._dtype = width, dtype
         self._zero_bubble = mesh.layout.zero_bubble
@@ -66,14 +69,17 @@ class Pipeline:
         stage = module.stage
         # Without examples, torch would find the shapes by running extra forward passes.
         example = partial(torch.empty, device="meta", requires_grad=backward)
-        payload = example(self._capacity, self._width, dtype=self._dtype)
+        received, sent = (
+            example(self._capacity, self._width(edge), dtype=self._dtype)
+            for edge in (stage.layers.start, stage.layers.stop)
+        )
         return pipelining.PipelineStage(
             module,
             stage.index,
             stage.count,
             self._mesh.device,
-            input_args=(torch.zeros(1, dtype=torch.int64) if stage.is_first else payload,),
-            output_args=(example((), dtype=torch.float32) if stage.is_last else payload,),
+            input_args=(torch.zeros(1, dtype=torch.int64) if stage.is_first else received,),
+            output_args=(example((), dtype=torch.float32) if stage.is_last else sent,),
             group=self._mesh.pp.handle,
             dw_builder=module.take_postponed if self._zero_bubble else None,
         )

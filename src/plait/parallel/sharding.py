@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor, nn
 
 # A rectangular part of a tensor, with explicit bounds on every axis.
 Box = tuple[slice, ...]
+Component = Literal["llm", "vit", "aligner"]
 
 
 class TensorSource(Protocol):
@@ -79,6 +80,7 @@ class ParameterSpec:
     partial_gradient: bool = False
     is_expert: bool = False  # its Split is among EP ranks, and TP ranks are data-parallel for it
     is_buffer: bool = False  # it has no gradient, and stays whole and in fp32
+    component: Component = "llm"
 
     @property
     def shape(self) -> tuple[int, ...]:

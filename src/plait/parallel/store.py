@@ -63,7 +63,10 @@ class ParameterStore:
                 from plait.parallel import fsdp  # slow to import
 
                 self.data_parallel.append(fsdp.DataParallel(stage, sharded, mesh, dtype, strategy))
+            constants = dict(stage.named_buffers())  # a vision tower's, which no file holds
             stage.to_empty(device=mesh.device)
+            for name, value in constants.items():
+                stage.get_buffer(name).copy_(value)
             self.shards += [
                 _make_shard(name, spec, stage.get_parameter(name), mesh, name in borrowed)
                 for name, spec in specs.items()

@@ -9,7 +9,9 @@ import torch
 from plait.checkpoint.source import ModelSource, open_model
 from plait.config import Config, EvalConfig
 from plait.config.model import ModelSettings
-from plait.data import Data, load_tokenizer, prepare_data
+from plait.config.vision import MediaSettings
+from plait.data import Data, load_tokenizer, placer_for, prepare_data
+from plait.data.media.placing import Placer
 from plait.data.routes import RouteShape
 from plait.errors import UserError
 from plait.models.blueprint import Blueprint
@@ -75,6 +77,11 @@ def open_tokenizer(source: ModelSource, settings: ModelSettings) -> Any:
     )
 
 
+def open_placer(source: ModelSource, tokenizer: Any, settings: MediaSettings) -> Placer | None:
+    vision, folder = source.blueprint.spec.vision, source.side_files["config.json"].parent
+    return placer_for(vision and vision.config, folder, tokenizer, settings)
+
+
 def _open_data(
     world: World,
     source: ModelSource,
@@ -101,6 +108,7 @@ def _open_data(
         train=isinstance(config, Config),
         show_progress=world.is_main,
         routes=routes,
+        placer=open_placer(source, tokenizer, config),
     )
 
 
@@ -130,7 +138,12 @@ def training_engine(
     engine = Engine(blueprint, placement, placement.connect(world), dtype, config, options)
     scales_loss = dtype == torch.float16
     engine.optimizer = Optimizer(
-        engine.store.trained, engine.mesh, config, schedule, scales_loss=scales_loss
+        engine.store.trained,
+        engine.mesh,
+        config,
+        schedule,
+        scales_loss=scales_loss,
+        components=blueprint.trained_components,
     )
     return engine
 

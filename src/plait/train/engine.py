@@ -36,9 +36,8 @@ class Engine:
         """Without `training`, every weight is frozen. Weights come from `store.load`."""
         self.blueprint, self.mesh, self.dtype = blueprint, mesh, dtype
         self.optimizer: Optimizer | None = None
-        self.reference: Engine | None = (
-            None  # without one, the reference is the model less its adapter
-        )
+        # Without one, the reference is the model less its adapter.
+        self.reference: Engine | None = None
         self._options = training or TrainingOptions()
         self._has_gradients = self._gradients_are_complete = False
         self._routed: Tensor | None = None  # [layers, experts] since the last update
@@ -83,6 +82,10 @@ class Engine:
         scales = [self._loss_scale / max(count, 1) for count in objective.counts(examples)]
         self._has_gradients = True
         return self._run(share, objective, scales, step)
+
+    def prefetch(self, samples: Sequence[Sample], *, steps_ahead: int) -> None:
+        """Start to prepare samples that a pass will be given after so many more updates."""
+        self._passes.prefetch(samples, self._steps + steps_ahead)
 
     def optim_step(self) -> Update:
         assert self.optimizer is not None
@@ -166,6 +169,10 @@ class Engine:
             yield name, gradient / self._loss_scale
 
     @property
+    def _steps(self) -> int:
+        return self.optimizer.counters.steps if self.optimizer else 0
+
+    @property
     def _loss_scale(self) -> float:
         return self.optimizer.counters.loss_scale if self.optimizer else 1.0
 
@@ -181,7 +188,7 @@ class Engine:
         return Step(self._loss_scale, tokens, share.microbatches_in_all)
 
     def _share(self, samples: Sequence[Sample]) -> Share:
-        return self._passes.share(samples, self.optimizer.counters.steps if self.optimizer else 0)
+        return self._passes.share(samples, self._steps)
 
     def _run(
         self, share: Share, objective: Objective, scales: Sequence[float], step: Step | None

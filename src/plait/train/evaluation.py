@@ -1,6 +1,7 @@
 """Scores every validation row exactly once."""
 
 import datetime
+from itertools import chain, pairwise
 
 from plait.checkpoint.source import open_model
 from plait.config import EvalConfig
@@ -17,7 +18,9 @@ from plait.train.trained_with import adopt_training_settings
 
 def evaluate(engine: Engine, objective: Objective, data: Data) -> Record:
     sums = Sums()
-    for samples in data.val_batches():
+    for samples, upcoming in pairwise(chain(data.val_batches(), [[]])):
+        if upcoming:
+            engine.prefetch(upcoming, steps_ahead=0)
         sums.add(engine.forward(samples, objective))
     return sums.means(data.val_names, "eval_") | {"eval_targets": int(sum(sums.weights["loss"]))}
 

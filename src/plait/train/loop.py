@@ -43,8 +43,9 @@ class Loop:
         self._clock = time.perf_counter()
         batch, stop = next(batches, None), None
         while batch is not None and stop is None:
-            update = self._step(batch)
-            batch = next(batches, None)  # a stream's end is known only by looking ahead
+            if (upcoming := next(batches, None)) is not None:
+                self.engine.prefetch(upcoming.samples, steps_ahead=1)
+            update, batch = self._step(batch), upcoming
             is_last = state.is_complete = batch is None
             self._count_time()
 

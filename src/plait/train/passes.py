@@ -1,6 +1,9 @@
 """Takes this rank's micro-batches through its stages, with or without a pipeline."""
 
+from collections import deque
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 
@@ -47,14 +50,33 @@ class Passes:
         if tokens is None and settings.micro_batch_size is None:
             tokens = _DEFAULT_MICROBATCH_TOKENS[mesh.device.type]
         self._limits = MicrobatchLimits(settings.micro_batch_size, tokens and tokens * mesh.cp.size)
+        self._worker = ThreadPoolExecutor(1, "plait-prefetch")
+        self._coming: deque[tuple[Sequence[Sample], int, Future[Share]]] = deque(maxlen=3)
         self._pipeline = None
         if mesh.pp.size > 1:
             from plait.parallel.pipeline import Pipeline  # slow to import
 
             stages = [decoder.stage for decoder in decoders]
-            self._pipeline = Pipeline(stages, mesh, self._spec.hidden_size, dtype)
+            self._pipeline = Pipeline(stages, mesh, self._spec.payload_width, dtype)
+
+    def prefetch(self, samples: Sequence[Sample], step: int) -> None:
+        """Decode, collate and copy these samples in the background, for a later `share`."""
+
+        def work() -> Share:
+            device = self._mesh.device  # a new thread would pin its memory through GPU 0
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                return self._share(samples, step)
+
+        self._coming.append((samples, step, self._worker.submit(work)))
 
     def share(self, samples: Sequence[Sample], step: int) -> Share:
+        for place, (expected, expected_step, future) in enumerate(self._coming):
+            if expected is samples and expected_step == step:
+                del self._coming[place]
+                return future.result()
+        return self._share(samples, step)
+
+    def _share(self, samples: Sequence[Sample], step: int) -> Share:
         mesh = self._mesh
         plan = divide(samples, mesh.layout, self._limits, self._cost)
         seed = partial(derive_seed, self._seed, step, mesh.dp_rank, mesh.cp.rank)

@@ -34,6 +34,8 @@ class Identity(BaseModel):
     def differences_from(self, earlier: "Identity") -> list[str]:
         # A flag that is newer than the checkpoint had its default then.
         before = Config.model_construct(model="").run_definition() | earlier.settings
+        if self.data == earlier.data:  # it covers the length, be that given or the default
+            before["max_length"] = self.settings["max_length"]
         changes = [
             f"--{name} was {spell(before[name])}, and is now {spell(value)}"
             for name, value in self.settings.items()

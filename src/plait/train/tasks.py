@@ -77,7 +77,7 @@ def with_head(
         remedy = "Merge the adapter first." if source.adapter else "Check --task_type."
         raise UserError(f"{config.model} was trained for another task or other labels. {remedy}")
     changes["architectures"] = [_classifier_class(source)]
-    if source.config.get("pad_token_id") is None and pad_id is not None:
+    if _padding_id(source) is None and pad_id is not None:
         changes["pad_token_id"] = pad_id  # without one, transformers scores no batch
     return reshaping.changed(source, changes)
 
@@ -87,12 +87,16 @@ def pooling_notes(source: ModelSource, data: Data) -> list[str]:
     samples = [*data.training, *data.validation][0].samples
     if source.blueprint.spec.head != "scores" or not samples:
         return []
-    if samples[0][0].tokens[-1] != source.config.get("pad_token_id"):
+    if samples[0][0].tokens[-1] != _padding_id(source):
         return []
     return [
         "WARNING: rows end with the config's pad_token_id, which transformers would skip when it "
         "scores them. Set another one in the export's config.json."
     ]
+
+
+def _padding_id(source: ModelSource) -> int | None:
+    return source.config.get("text_config", source.config).get("pad_token_id")
 
 
 def _head_changes(config: Config | EvalConfig, data: Data | None, existing: Labels | None) -> dict:

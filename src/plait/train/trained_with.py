@@ -10,7 +10,7 @@ C = TypeVar("C", ChatConfig, EvalConfig)
 
 # They shape the prompts that the model learned from, and say which heads and loss it has.
 _ADOPTED = (
-    *("system", "stage", "mtp_num_layers", "mtp_shared_weights"),
+    *("system", "stage", "mtp_num_layers", "mtp_shared_weights", "max_pixels"),
     *("task_type", "loss_type", "infonce_temperature", "beta", "ref_model"),
 )
 

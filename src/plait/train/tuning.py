@@ -7,14 +7,16 @@ from plait.checkpoint.source import ModelSource
 from plait.config import Config
 from plait.config.base import spell
 from plait.errors import UserError
-from plait.models.blueprint import MTP, Blueprint
+from plait.models.blueprint import MTP, VISION, Blueprint
 from plait.models.layers import router
 from plait.models.layers.context import TrainingOptions
 from plait.models.layers.indexer import INDEXER_LOSS
 from plait.models.lora import LoraPlan
 from plait.models.lora_targets import match_saved, match_targets
+from plait.parallel.sharding import Component
 
 _INDEXER = ".indexer."
+_TOWERS: tuple[Component, ...] = ("vit", "aligner")
 _BALANCE_FIELDS = {
     "seq_aux_loss": router.SEQUENCE_BALANCE,
     "global_aux_loss": router.GLOBAL_BALANCE,
@@ -32,9 +34,14 @@ def choose_tuner(source: ModelSource, config: Config) -> tuple[ModelSource, Conf
         config = _adopt_adapter(config, blueprint.lora)
         _check_adapter_modules(config, blueprint, new)
         blueprint = blueprint.with_lora(replace(blueprint.lora, dropout=config.lora_dropout))
-    elif config.tuner_type == "lora":
+    elif config.tuner_type != "full":
         blueprint = blueprint.with_lora(_new_adapter(config, blueprint, new))
-    blueprint = replace(blueprint, frozen=_frozen(config, blueprint))
+    # An adapter's own modules say what it trains, unless a flag freezes some.
+    towers = (part for part in _TOWERS if blueprint.lora is None or _is_given(config, part))
+    frozen_towers = frozenset(filter(config.freezes, towers))
+    blueprint = replace(
+        blueprint, frozen=_frozen(config, blueprint), frozen_components=frozen_towers
+    )
     _check_needs(config, blueprint)
     return replace(source, blueprint=blueprint), config
 
@@ -51,13 +58,15 @@ def training_options(config: Config, blueprint: Blueprint) -> TrainingOptions:
         hidden_dropout=config.hidden_dropout,
         recompute_activations=config.recompute_granularity == "selective",
         recompute_layers=recompute_layers,
+        recompute_vision=config.vit_gradient_checkpointing,
         layer_losses={name: coefficient for name, coefficient in losses.items() if coefficient},
         indexer_loss_is_sparse=config.dsa_indexer_use_sparse_loss,
         # An adapter's files could not carry a changed bias.
         expert_bias_rate=config.moe_router_bias_update_rate if blueprint.lora is None else 0.0,
         records_routes=config.router_replay_mode == "R2",
         mtp_detaches_embeddings=config.mtp_decoder_input_detach,
-        mtp_detaches_model=config.mtp_detach_heads or config.freeze_llm,
+        mtp_detaches_model=config.mtp_detach_heads
+        or all(name.startswith(MTP) for name in blueprint.trained),
     )
 
 
@@ -66,12 +75,20 @@ def _frozen(config: Config, blueprint: Blueprint) -> tuple[str, ...]:
     if not config.dsa_indexer_loss_coeff:  # nothing else would give it a gradient
         patterns.append(r".*\.indexer\.")
     if config.freeze_llm:
-        if not blueprint.spec.mtp_depth:
-            raise UserError("--freeze_llm true leaves nothing to train without --mtp_num_layers.")
-        if blueprint.lora is not None:
+        trains_vision = blueprint.spec.vision is not None and not all(map(config.freezes, _TOWERS))
+        if not (blueprint.spec.mtp_depth or trains_vision):
+            others = ", --freeze_vit false or --freeze_aligner false" * bool(blueprint.spec.vision)
+            raise UserError(
+                f"--freeze_llm true leaves nothing to train without --mtp_num_layers{others}."
+            )
+        if blueprint.lora is not None and not trains_vision:
             raise UserError("--freeze_llm true cannot go with LoRA. Merge any adapter first.")
-        patterns.append(f"(?!{re.escape(MTP)})")
+        patterns.append(f"(?!{re.escape(MTP)}|{re.escape(VISION)})")
     return tuple(patterns)
+
+
+def _is_given(config: Config, component: Component) -> bool:
+    return component == "llm" or getattr(config, f"freeze_{component}") is not None
 
 
 def _check_needs(config: Config, blueprint: Blueprint) -> None:
@@ -96,18 +113,45 @@ def _check_needs(config: Config, blueprint: Blueprint) -> None:
     ):
         if is_asked and not is_possible:
             raise UserError(f"--{flag} needs {need}, which this run lacks. Leave the flag out.")
+    for component in _TOWERS:
+        if not config.freezes(component) and component not in blueprint.trained_components:
+            _refuse_idle_tower(config, blueprint, component)
     if not blueprint.trained:
         raise UserError("Nothing is left to train. Check --target_modules.")
+
+
+def _refuse_idle_tower(config: Config, blueprint: Blueprint, component: Component) -> None:
+    flag = (
+        f"--freeze_{component} false" if _is_given(config, component) else "--tuner_type lora_llm"
+    )
+    if blueprint.spec.vision is None:
+        raise UserError(f"{flag} needs a vision-language model. Leave the flag out.")
+    raise UserError(
+        f"{flag} would train nothing of the {component}, since the adapter has no module there. "
+        "Check --target_modules; an adapter that exists must be merged first."
+    )
 
 
 def _new_adapter(config: Config, blueprint: Blueprint, new: list[str]) -> LoraPlan:
     named = match_saved(blueprint.modules, config.modules_to_save)
     saved = [link for link in blueprint.modules if link in named or link.parts[0] in new]
+    if config.tuner_type == "lora_llm":
+        whole = {part for part in _TOWERS if not config.freezes(part)}
+        saved = [m for m in blueprint.modules if m in saved or blueprint.component_of(m) in whole]
+
+    def is_open(component: Component) -> bool:
+        """A regex says for itself where it reaches."""
+        by_regex = config.target_regex is not None and not _is_given(config, component)
+        return by_regex or not config.freezes(component)
+
     targets = match_targets(blueprint.linears, config.target_modules, config.target_regex)
+    targets = [link for link in targets if is_open(blueprint.component_of(link))]
     if not config.dsa_indexer_loss_coeff:
         targets = [link for link in targets if _INDEXER not in link.name]
     if not (targets := [link for link in targets if link not in saved]):
-        raise UserError("No module is left for LoRA to adapt. Check --target_modules.")
+        raise UserError(
+            "No module is left for LoRA to adapt. Check --target_modules and the --freeze flags."
+        )
     return LoraPlan(
         config.lora_rank,
         config.lora_alpha,
@@ -120,7 +164,7 @@ def _new_adapter(config: Config, blueprint: Blueprint, new: list[str]) -> LoraPl
 
 def _adopt_adapter(config: Config, plan: LoraPlan) -> Config:
     own = {
-        "tuner_type": "lora",
+        "tuner_type": "lora_llm" if config.tuner_type == "lora_llm" else "lora",
         "lora_rank": plan.rank,
         "lora_alpha": plan.alpha,
         "use_rslora": plan.rslora,

@@ -58,10 +58,11 @@ class ChunkedTensor(StoredTensor):
         starts, stops = [edge.start for edge in box], [edge.stop for edge in box]
         meets = (self._edges[..., 0] < stops) & (self._edges[..., 1] > starts)
         result = np.empty(shape_of(box), f"i{self.dtype.itemsize}")  # numpy has no bfloat16
-        for index in np.flatnonzero(meets.all(axis=1)):
+        for index in np.flatnonzero(meets.all(axis=1)).tolist():
             chunk = self.chunks[index]
             if (shared := overlap(box, chunk.box)) is not None:
-                chunk.copy(shared, result[(*within(shared, box), ...)])
+                place: Any = (*within(shared, box), ...)  # a view, even of a scalar
+                chunk.copy(shared, result[place])
         return torch.from_numpy(result).view(self.dtype)
 
 

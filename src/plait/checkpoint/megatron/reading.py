@@ -100,7 +100,7 @@ class _Parameters:
         self.padding_rows = 0
         self._tensors, self._layers = tensors, len(blueprint.spec.layers)
         self._places: dict[tuple[str, int | None], _Place] = {}  # by parameter and expert
-        wanted = {}
+        wanted: dict[tuple[str, int | None], names.Entry] = {}
         for entry in names.entries(blueprint):
             for expert in range(self.shapes[entry.parts[0]][0]) if entry.is_experts else [None]:
                 wanted |= {(part, expert): entry for part in entry.parts}

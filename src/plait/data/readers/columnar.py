@@ -70,7 +70,7 @@ def _restorer(kind: pa.DataType) -> _Restore:
 
 
 def _size_of(value: object) -> int:
-    if isinstance(value, str):
+    if isinstance(value, str | bytes):
         return len(value)
     if isinstance(value, dict):
         return sum(map(_size_of, value.values()))

@@ -5,7 +5,18 @@ from dataclasses import replace
 from typing import Any
 
 from plait.errors import UserError
-from plait.models.families import deepseek, glm, gpt2, granite, llama, mistral, qwen
+from plait.models.families import (
+    deepseek,
+    glm,
+    gpt2,
+    granite,
+    idefics,
+    llama,
+    mistral,
+    qwen,
+    qwen3_5,
+    qwen_vl,
+)
 from plait.models.families.family import Family
 from plait.models.names import Link
 
@@ -13,7 +24,7 @@ __all__ = ["FAMILIES", "Family", "family_of", "register_family"]
 
 FAMILIES = {
     family.model_type: family
-    for module in (deepseek, glm, gpt2, granite, llama, mistral, qwen)
+    for module in (deepseek, glm, gpt2, granite, idefics, llama, mistral, qwen, qwen3_5, qwen_vl)
     for family in vars(module).values()
     if isinstance(family, Family)
 }

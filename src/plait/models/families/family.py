@@ -1,6 +1,6 @@
 """What a family provides, and the translations that families share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -38,6 +38,7 @@ class Family:
     file_renames: tuple[tuple[str, str], ...] = ()
     expert_names: tuple[str, str, str] | None = None  # gate, up, down
     stores_mtp_as_layers: bool = False
+    first_mtp_rows: tuple[Link, ...] = ()  # whole names for the first head's own modules
     # A user's family reads its config as that of the family which it is like.
     like: str | None = None
     adapt_config: Callable[[dict[str, Any]], dict[str, Any]] = dict
@@ -59,7 +60,16 @@ class Family:
 
     def mtp_rows(self, layers: int, head: int) -> list[Link]:
         rows = [*_MTP_ROWS, *under("", "block.", self.layer_rows)]
-        return under(self.mtp_prefix(layers, head), f"mtp.{head}.", rows)
+        rows = under(self.mtp_prefix(layers, head), f"mtp.{head}.", rows)
+        if head == 0 and self.first_mtp_rows:
+            rows[: len(_MTP_ROWS)] = under("", "mtp.0.", self.first_mtp_rows)
+        return rows
+
+    def spellings(self, link: Link, shapes: Shapes) -> Iterator[list[Link]]:
+        """The ways in which files may hold a tensor, the usual one first."""
+        for renamed in (self, replace(self, file_renames=())):
+            yield renamed.in_files(link, shapes)
+            yield replace(renamed, expert_names=None).in_files(link, shapes)
 
     def in_files(self, link: Link, shapes: Shapes) -> list[Link]:
         """A tensor as this family's checkpoints usually spell it."""

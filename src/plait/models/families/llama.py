@@ -35,6 +35,7 @@ def llama_like(
     windows: Sequence[int | None] | None = None,
     mlp_bias: bool = False,
     rotary_share: float = 1.0,
+    mlp_width: int | None = None,
     **attention: Any,
 ) -> ModelSpec:
     """`attention` overrides fields of each layer's AttentionSpec."""
@@ -42,7 +43,7 @@ def llama_like(
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     attention = {"scale": head_dim**-0.5} | attention
     activation = known_activation(config.hidden_act)
-    mlp = MlpSpec(config.intermediate_size, activation, gated=True, bias=mlp_bias)
+    mlp = MlpSpec(mlp_width or config.intermediate_size, activation, gated=True, bias=mlp_bias)
     mixers = [
         AttentionSpec(heads, config.num_key_value_heads, head_dim, window=window, **attention)
         for window in windows or [None] * config.num_hidden_layers

@@ -17,7 +17,7 @@ def _windows(config: Any) -> list[int | None]:
     return [config.sliding_window if kind == "sliding_attention" else None for kind in kinds]
 
 
-def _with_experts(spec: ModelSpec, config: Any, shared: MlpSpec | None = None) -> ModelSpec:
+def with_experts(spec: ModelSpec, config: Any, shared: MlpSpec | None = None) -> ModelSpec:
     def is_sparse(index: int) -> bool:
         return index not in config.mlp_only_layers and (index + 1) % config.decoder_sparse_step == 0
 
@@ -34,9 +34,7 @@ def translate_qwen2(config: Any) -> ModelSpec:
 
 def translate_qwen2_moe(config: Any) -> ModelSpec:
     spec = llama.llama_like(config, windows=_windows(config), qkv_bias=config.qkv_bias)
-    return _with_experts(
-        spec, config, moe.gated_mlp(config, config.shared_expert_intermediate_size)
-    )
+    return with_experts(spec, config, moe.gated_mlp(config, config.shared_expert_intermediate_size))
 
 
 def translate_qwen3(config: Any, windows: Sequence[int | None] | None = None) -> ModelSpec:
@@ -51,7 +49,7 @@ def translate_qwen3(config: Any, windows: Sequence[int | None] | None = None) ->
 
 def translate_qwen3_moe(config: Any) -> ModelSpec:
     windows = [config.sliding_window] * config.num_hidden_layers
-    return _with_experts(translate_qwen3(config, windows), config)
+    return with_experts(translate_qwen3(config, windows), config)
 
 
 _DENSE = (llama.OUTER_ROWS, llama.LAYER_ROWS)

@@ -28,6 +28,7 @@ class AttentionSpec:
     output_bias: bool = False
     qk_norm: NormSpec | None = None
     window: int | None = None
+    gated: bool = False  # each query head comes with a gate on its output
 
     def build(self, context: BuildContext, layer: int) -> Sublayer:
         return Attention(self, context, layer)
@@ -35,6 +36,7 @@ class AttentionSpec:
     def flops(self, hidden_size: int, length: int) -> float:
         """Of one document's forward pass."""
         projections = 4 * hidden_size * self.head_dim * (self.heads + self.kv_heads)
+        projections += 2 * hidden_size * self.head_dim * self.heads * self.gated
         seen = min(length, self.window or length)
         pairs = seen * (seen + 1) / 2 + (length - seen) * seen
         return length * projections + 4 * pairs * self.heads * self.head_dim
@@ -96,7 +98,8 @@ class Attention(CausalMixer):
         self.spec = spec
         heads = context.tp.split(spec.heads, spec.head_dim)
         kv_heads = context.tp.split(spec.kv_heads, spec.head_dim)
-        self.q = ColumnLinear(context, heads, bias=spec.qkv_bias)
+        queries = context.tp.split(spec.heads, spec.head_dim * (1 + spec.gated))
+        self.q = ColumnLinear(context, queries, bias=spec.qkv_bias)
         self.k = ColumnLinear(context, kv_heads, bias=spec.qkv_bias)
         self.v = ColumnLinear(context, kv_heads, bias=spec.qkv_bias)
         self.out = RowLinear(context, heads, bias=spec.output_bias)
@@ -109,8 +112,13 @@ class Attention(CausalMixer):
             projection(x, stream).unflatten(1, (-1, self.spec.head_dim))  # [tokens, heads, dim]
             for projection in (self.q, self.k, self.v)
         )
+        if self.spec.gated:
+            q, gate = q.unflatten(1, (-1, 2)).unbind(2)
         if self.spec.qk_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if stream.rotation is not None:
             q, k = rotate(q, *stream.rotation), rotate(k, *stream.rotation)
-        return self.out(self.attend(q, k, v, stream).flatten(1), stream)
+        output = self.attend(q, k, v, stream)
+        if self.spec.gated:
+            output = output * gate.sigmoid()
+        return self.out(output.flatten(1), stream)

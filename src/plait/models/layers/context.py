@@ -19,6 +19,7 @@ class TrainingOptions:
     hidden_dropout: float = 0.0
     recompute_activations: bool = False
     recompute_layers: int = 0  # the first so many of each stage
+    recompute_vision: bool = False
     # Coefficients of the losses that layers add themselves, by log field. None is 0.
     layer_losses: Mapping[str, float] = field(default_factory=dict)
     indexer_loss_is_sparse: bool = False
@@ -69,9 +70,8 @@ class Pass:
         self.uses_adapter = uses_adapter
         self.step, self.postponed, self.cache = step, postponed, cache
         self.losses: list[tuple[str, Stat]] = []
-        self.expert_counts: dict[
-            int, Tensor
-        ] = {}  # by layer: [as routed or by plain top-k, expert]
+        # By layer: [as routed or by plain top-k, expert].
+        self.expert_counts: dict[int, Tensor] = {}
         self.routes: dict[int, Tensor] = {}  # by layer
 
 

@@ -53,14 +53,26 @@ class RMSNorm(nn.RMSNorm):
             return rms_norm(x, self.weight, self.eps)
 
 
+class _ZeroCentredRMSNorm(RMSNorm):
+    """Scales by 1 + weight, in fp32: a narrower sum would round the weight away."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        assert self.eps is not None
+        return rms_norm(x.float(), 1 + self.weight.float(), self.eps).to(x.dtype)
+
+
+_KINDS = {"rms": RMSNorm, "zero-centred rms": _ZeroCentredRMSNorm, "layer": LayerNorm}
+
+
 @dataclass(frozen=True)
 class NormSpec:
-    kind: Literal["rms", "layer"]
+    kind: Literal["rms", "zero-centred rms", "layer"]
     eps: float
 
     def build(self, size: int, *, partial_gradient: bool) -> nn.Module:
-        norm = (RMSNorm if self.kind == "rms" else LayerNorm)(size, self.eps, device="meta")
-        declare(norm, "weight", ParameterSpec((size,), Init(constant=1), partial_gradient))
+        norm = _KINDS[self.kind](size, self.eps, device="meta")
+        init = Init(constant=0 if self.kind == "zero-centred rms" else 1)
+        declare(norm, "weight", ParameterSpec((size,), init, partial_gradient))
         if self.kind == "layer":
             declare(norm, "bias", ParameterSpec((size,), Init(), partial_gradient))
         return norm

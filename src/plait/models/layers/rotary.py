@@ -1,7 +1,7 @@
 """Rotary position embeddings."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ class RotarySpec:
     frequencies: Callable[[int], tuple[Tensor, float]]
     # Documents up to this long share their frequencies. None: all do.
     fixed_up_to: int | None = None
+    # mRoPE: how many frequencies turn with a token's time, row and column, which take turns.
+    sections: tuple[int, ...] | None = None
 
     def shrunk(self) -> "RotarySpec":
         def fewer(length: int) -> tuple[Tensor, float]:
@@ -24,13 +26,15 @@ class RotarySpec:
             kept = torch.linspace(0, len(frequencies) - 1, TINY_HEAD_DIM // 2).long()
             return frequencies[kept], factor
 
-        return RotarySpec(fewer, self.fixed_up_to)
+        return replace(self, frequencies=fewer)
 
 
 class Rotary:
     def __init__(self, spec: RotarySpec) -> None:
         self._spec = spec
         self._fixed, self._factor = spec.frequencies(1)
+        rounds, axes = torch.arange(len(self._fixed)) // 3, torch.arange(len(self._fixed)) % 3
+        self._axes = axes * (rounds < torch.tensor(spec.sections or (0, 0, 0))[axes])
 
     def __call__(self, batch: Microbatch, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """cos and sin, [tokens, 1, head_dim / 2]."""
@@ -40,5 +44,9 @@ class Rotary:
             # By document, or the result would depend on what shares the micro-batch.
             table = torch.stack([self._spec.frequencies(length)[0] for length in batch.lengths])
             frequencies = table.to(device)[batch.documents]
-        angles = (batch.positions[:, None].float() * frequencies)[:, None]
+        positions = batch.positions[:, None]
+        if self._spec.sections is not None and batch.coordinates is not None:
+            self._axes = self._axes.to(device)
+            positions = batch.coordinates[:, self._axes]
+        angles = (positions.float() * frequencies)[:, None]
         return (angles.cos() * self._factor).to(dtype), (angles.sin() * self._factor).to(dtype)

@@ -1,0 +1,210 @@
+"""How each family spells an image in tokens, and turns it into its tower's input."""
+
+from __future__ import annotations
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from plait.batch import Grid
+from plait.data.records import BadRow
+from plait.errors import UserError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+Size = tuple[int, int]  # width, height
+
+
+class MediaFormat(ABC):
+    """Its processor loads with the first image, so that a model without one still learns text."""
+
+    token_ids: dict[str, int]  # by kind, "image" or "video": the token that features replace
+    tokens: dict[str, str]
+    placeholders: dict[str, str]  # what the chat template writes for each
+
+    def __init__(self, config: Any, folder: Path, max_pixels: int | None) -> None:
+        self._config, self._folder, self._max_pixels = config, folder, max_pixels
+
+    @abstractmethod
+    def spell(self, kind: str, size: Size, times: Sequence[float]) -> tuple[str, Grid]:
+        """The text that stands for an image, or a video whose frames have these times."""
+
+    @abstractmethod
+    def pixels(self, frames: Sequence[Image.Image], grid: Grid) -> NDArray[np.float32]: ...
+
+    def identity(self) -> list[object]:
+        settings = [
+            path.read_bytes() for path in sorted(self._folder.glob("*processor_config.json"))
+        ]
+        return [self._config.vision_config, self.placeholders, self._max_pixels, settings]
+
+    @cached_property
+    def _processor(self) -> Any:
+        from transformers import AutoImageProcessor
+
+        try:
+            # Pillow's, even beside torchvision, so that every machine gets the same pixels.
+            return AutoImageProcessor.from_pretrained(
+                self._folder, backend="pil", trust_remote_code=False, local_files_only=True
+            )
+        except Exception as error:  # it raises many kinds
+            is_there = (self._folder / "preprocessor_config.json").exists()
+            cause = " ".join(str(error).split()) if is_there else "it is missing."
+            raise UserError(
+                f"Images need the model's {self._folder / 'preprocessor_config.json'}: {cause}"
+            ) from None
+
+
+class QwenFormat(MediaFormat):
+    """An image keeps its shape, and gets a token for each square of patches."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: Any, *rest: Any) -> None:
+        super().__init__(config, *rest)
+        self.token_ids = {"image": config.image_token_id, "video": config.video_token_id}
+        self.tokens = {kind: _token(tokenizer, index) for kind, index in self.token_ids.items()}
+        self._start = _token(tokenizer, config.vision_start_token_id)
+        self._end = _token(tokenizer, config.vision_end_token_id)
+        self.placeholders = {k: self._start + token + self._end for k, token in self.tokens.items()}
+        vision = config.vision_config
+        self._side = vision.patch_size * vision.spatial_merge_size  # of a token, in pixels
+        self._frames_at_once = vision.temporal_patch_size
+
+    def spell(self, kind: str, size: Size, times: Sequence[float]) -> tuple[str, Grid]:
+        moments = self._in_moments(times)
+        rows, columns = self._fit(size, *self._pixel_range(kind, len(moments)))
+        text = self._start + self.tokens[kind] * (rows * columns) + self._end
+        if kind == "video":
+            text = "".join(f"<{(at[0] + at[-1]) / 2:.1f} seconds>{text}" for at in moments)
+        return text, (len(moments), rows, columns)
+
+    def pixels(self, frames: Sequence[Image.Image], grid: Grid) -> NDArray[np.float32]:
+        processor, size = self._processor, (grid[2] * self._side, grid[1] * self._side)
+        opaque = (processor.process_image(frame, do_convert_rgb=True) for frame in frames)
+        resized = [
+            Image.fromarray(array.transpose(1, 2, 0)).resize(size, processor.resample)
+            for array in opaque
+        ]
+        patches = processor(resized, do_resize=False, return_tensors="np")["pixel_values"]
+        # The processor fills each patch's time axis with copies, where a video has other frames.
+        stills = patches.reshape(len(frames), -1, 3, self._frames_at_once, processor.patch_size**2)
+        moments = [np.stack(moment, axis=2) for moment in self._in_moments(stills[:, :, :, 0])]
+        return np.concatenate(moments, dtype=np.float32).reshape(-1, patches.shape[1])
+
+    def _in_moments(self, frames: Any) -> list[list[Any]]:
+        """The frames that share tokens. The last frame repeats to fill its moment."""
+        count = self._frames_at_once
+        filled = [*frames, *[frames[-1]] * (-len(frames) % count)]
+        return [filled[start : start + count] for start in range(0, len(filled), count)]
+
+    def _pixel_range(self, kind: str, moments: int) -> tuple[int, int]:
+        """Of one frame. A video's frames share its budget."""
+        least, most = self._processor.size.shortest_edge, self._processor.size.longest_edge
+        if kind == "image":
+            return least, self._max_pixels or most
+        least, most = (pixels // (moments * self._frames_at_once) for pixels in self._video_range)
+        return least, min(most, self._max_pixels or most)
+
+    @cached_property
+    def _video_range(self) -> tuple[int, int]:
+        """Read here, since transformers' video processor needs torchvision."""
+        settings = _read(self._folder / "video_preprocessor_config.json") or _read(
+            self._folder / "processor_config.json"
+        ).get("video_processor", {})
+        size = settings.get("size") or {}
+        return size.get("shortest_edge", 128 * 32**2), size.get("longest_edge", 768 * 32**2)
+
+    def _fit(self, size: Size, least: int, most: int) -> tuple[int, int]:
+        from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+        processor, vision = self._processor, self._config.vision_config
+        theirs = (processor.patch_size, processor.merge_size, processor.temporal_patch_size)
+        if theirs != (vision.patch_size, vision.spatial_merge_size, self._frames_at_once):
+            raise UserError(f"{self._folder}: the image processor's patches are not the model's.")
+        try:
+            height, width = smart_resize(
+                size[1], size[0], self._side, min(least, most), max(most, 1)
+            )
+            if height * width > most:  # enlarging rounds up
+                height, width = smart_resize(height, width, self._side, 0, max(most, 1))
+        except ValueError:
+            raise BadRow(f"an image of {size[0]} × {size[1]} is too narrow for the model") from None
+        return height // self._side, width // self._side
+
+
+class IdeficsFormat(MediaFormat):
+    """An image is cut into square tiles, which a small copy of the whole follows."""
+
+    _FENCE = "<fake_token_around_image>"
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: Any, *rest: Any) -> None:
+        super().__init__(config, *rest)
+        self.token_ids = {"image": config.image_token_id}
+        self.placeholders = self.tokens = {"image": _token(tokenizer, config.image_token_id)}
+
+    def spell(self, kind: str, size: Size, times: Sequence[float]) -> tuple[str, Grid]:
+        _, rows, columns = self._tiling(size)
+        side = self._tile // self._config.vision_config.patch_size // self._config.scale_factor
+        tile = self.tokens["image"] * side**2
+        lines = [
+            "".join(f"{self._FENCE}<row_{r + 1}_col_{c + 1}>{tile}" for c in range(columns)) + "\n"
+            for r in range(rows)
+        ]
+        whole = "\n" * bool(lines) + f"{self._FENCE}<global-img>{tile}{self._FENCE}"
+        return "".join(lines) + whole, (rows * columns + 1, side, side)
+
+    def pixels(self, frames: Sequence[Image.Image], grid: Grid) -> NDArray[np.float32]:
+        size = {"longest_edge": self._tiling(frames[0].size)[0]}
+        output = self._processor([list(frames)], size=size, return_tensors="np")
+        tiles = np.array(output["pixel_values"][0], np.float32)
+        if len(tiles) != grid[0]:
+            raise BadRow(f"the image processor made {len(tiles)} tiles, and announced {grid[0]}")
+        return tiles
+
+    @property
+    def _tile(self) -> int:
+        return int(self._processor.max_image_size["longest_edge"])
+
+    def _tiling(self, size: Size) -> tuple[int, int, int]:
+        """The longest edge to scale to, and the rows and columns of tiles, which may be none."""
+        edge = self._processor.size["longest_edge"]
+        while True:
+            _, rows, columns = self._processor.get_number_of_image_patches(
+                size[1], size[0], {"size": {"longest_edge": edge}}
+            )
+            if self._max_pixels is None or rows * columns * self._tile**2 <= self._max_pixels:
+                return edge, rows, columns
+            edge = (edge - 1) // self._tile * self._tile
+
+
+_FORMATS = {
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"), QwenFormat),
+    **dict.fromkeys(("idefics3", "smolvlm"), IdeficsFormat),
+}
+
+
+def format_of(
+    config: Any, folder: Path, tokenizer: PreTrainedTokenizerBase, max_pixels: int | None
+) -> MediaFormat | None:
+    """`config` is transformers', and `folder` has the processor's files. None for a text model."""
+    kind = _FORMATS.get(getattr(config, "model_type", ""))
+    return kind(tokenizer, config, folder, max_pixels) if kind else None
+
+
+def _token(tokenizer: PreTrainedTokenizerBase, index: int) -> str:
+    added = tokenizer.added_tokens_decoder.get(index)
+    return f"<no token {index}>" if added is None else added.content
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (ValueError, TypeError):
+        raise UserError(f"{path}: expected a JSON object.") from None

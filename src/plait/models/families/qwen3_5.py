@@ -1,0 +1,106 @@
+"""Qwen3.5: delta nets between layers of gated attention, dense or with experts."""
+
+from dataclasses import replace
+from typing import Any
+
+from plait.errors import UserError
+from plait.models.families import llama, moe, vision
+from plait.models.families.family import Family
+from plait.models.layers.delta_net import DeltaNetSpec
+from plait.models.layers.moe import MoeSpec
+from plait.models.layers.norm import NormSpec
+from plait.models.layers.router import RouterSpec
+from plait.models.names import Link, renames, under
+from plait.models.spec import ModelSpec
+from plait.models.vision.towers import QwenVision
+
+_DELTA_NET_ROWS = (
+    Link("in_proj_qkv", ("query", "key", "value")),
+    Link("conv1d", ("query_taps", "key_taps", "value_taps"), "depthwise"),
+    *renames(
+        {
+            "in_proj_z": "gate",
+            "in_proj_b": "strength",
+            "in_proj_a": "decay",
+            "A_log": "decay_log_rate",
+            "dt_bias": "decay_bias",
+            "norm": "norm",
+            "out_proj": "output",
+        }
+    ),
+)
+_MTP_ROWS = renames(
+    {
+        "mtp.pre_fc_norm_embedding": "embedding_norm",
+        "mtp.pre_fc_norm_hidden": "hidden_norm",
+        "mtp.fc": "projection",
+        "mtp.norm": "norm",
+    }
+)
+
+
+def translate(config: Any, mlp_width: int | None = None) -> ModelSpec:
+    if config.linear_num_value_heads % config.linear_num_key_heads:
+        raise UserError("linear_num_value_heads is not a multiple of linear_num_key_heads.")
+    norm = NormSpec("zero-centred rms", config.rms_norm_eps)
+    spec = llama.llama_like(
+        config,
+        rotary_share=config.rope_parameters.get("partial_rotary_factor", 1.0),
+        mlp_width=mlp_width,
+        qkv_bias=config.attention_bias,
+        output_bias=config.attention_bias,
+        qk_norm=norm,
+        gated=True,
+    )
+    delta_net = DeltaNetSpec(
+        config.linear_num_key_heads,
+        config.linear_num_value_heads,
+        config.linear_key_head_dim,
+        config.linear_value_head_dim,
+        config.linear_conv_kernel_dim,
+        config.rms_norm_eps,
+    )
+    layers = tuple(
+        replace(layer, mixer=delta_net) if kind == "linear_attention" else layer
+        for layer, kind in zip(spec.layers, config.layer_types, strict=True)
+    )
+    spec = replace(spec, layers=layers, norm=norm, mtp_mixer=spec.layers[0].mixer)
+    return vision.with_mrope(spec, config, (11, 11, 10))
+
+
+def translate_moe(config: Any) -> ModelSpec:
+    experts = MoeSpec(
+        RouterSpec(config.num_experts, config.num_experts_per_tok),
+        moe.gated_mlp(config, config.moe_intermediate_size),
+        moe.gated_mlp(config, config.shared_expert_intermediate_size),
+        shared_is_gated=True,
+    )
+    return moe.with_experts(translate(config, config.moe_intermediate_size), experts)
+
+
+QWEN3_5_TEXT = Family(
+    "qwen3_5_text",
+    "Qwen3_5ForCausalLM",
+    translate,
+    llama.OUTER_ROWS,
+    (*moe.layer_rows("shared_expert"), *under("linear_attn.", "mixer.", _DELTA_NET_ROWS)),
+    file_renames=(("model.", "model.language_model."),),
+    expert_names=moe.EXPERT_NAMES,
+    first_mtp_rows=_MTP_ROWS,
+)
+QWEN3_5_MOE_TEXT = replace(
+    QWEN3_5_TEXT,
+    model_type="qwen3_5_moe_text",
+    architecture="Qwen3_5MoeForCausalLM",
+    translate=translate_moe,
+)
+QWEN3_5 = vision.with_vision(
+    QWEN3_5_TEXT, "qwen3_5", "Qwen3_5ForConditionalGeneration", "language_model", QwenVision
+)
+QWEN3_5_MOE = vision.with_vision(
+    QWEN3_5_MOE_TEXT,
+    "qwen3_5_moe",
+    "Qwen3_5MoeForConditionalGeneration",
+    "language_model",
+    QwenVision,
+)

@@ -1,0 +1,1 @@
+"""transformers' vision towers, and how their features enter the token stream."""

@@ -1,0 +1,42 @@
+"""Divides a micro-batch's images and videos among the ranks that work on its tokens."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from plait.batch import Example, Media, MediaShare
+from plait.parallel.mesh import Mesh
+
+_DECODING_THREADS = 4  # Pillow and NumPy free the GIL
+
+
+def feature_rows(examples: Sequence[Example], tokens: int) -> NDArray[np.int64]:
+    """For each token of the stream, its row in the table of visual features, or 0 for text."""
+    is_visual, start = np.zeros(tokens, bool), 0
+    for example in examples:
+        for media in example.media:
+            is_visual[start + media.places] = True
+        start += len(example)
+    return is_visual.cumsum() * is_visual
+
+
+def share_of(examples: Sequence[Example], mesh: Mesh) -> MediaShare:
+    """Each item goes to the TP and CP rank that has the fewest tokens so far."""
+    loads, rank = [0] * (mesh.tp.size * mesh.cp.size), mesh.cp.rank * mesh.tp.size + mesh.tp.rank
+    mine: list[Media] = []
+    rows: list[int] = []
+    for media in (media for example in examples for media in example.media):
+        first_row, idlest = 1 + sum(loads), loads.index(min(loads))
+        loads[idlest] += len(media.places)
+        if idlest == rank:
+            mine.append(media)
+            rows += range(first_row, first_row + len(media.places))
+    with ThreadPoolExecutor(_DECODING_THREADS) as pool:
+        pixels = [torch.from_numpy(array) for array in pool.map(Media.pixels, mine)]
+    if mesh.device.type == "cuda":
+        pixels = [tensor.pin_memory() for tensor in pixels]
+    table_rows = torch.tensor(rows, dtype=torch.int64).to(mesh.device, non_blocking=True)
+    return MediaShare(tuple(pixels), tuple(m.grid for m in mine), table_rows, 1 + sum(loads))
