@@ -95,5 +95,5 @@ def test_help_imports_nothing_slow(command):
     line = [sys.executable, "-X", "importtime", "-m", "plait", command, "--help"]
     result = subprocess.run(line, capture_output=True, text=True, check=True)
     imported = {entry.rpartition("|")[2].strip() for entry in result.stderr.splitlines()}
-    assert "--model" in result.stdout
+    assert "--model" in result.stdout or "--dataset" in result.stdout
     assert not imported & {"torch", "transformers", "numpy", "pyarrow"}

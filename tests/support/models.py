@@ -113,7 +113,7 @@ VARIANTS |= {
     "deepseek_v32": (
         "deepseek_v32",
         _LATENT
-        | {"index_n_heads": 24, "index_head_dim": 12, "index_topk": 13, "initializer_range": 0.15},
+        | {"index_n_heads": 24, "index_head_dim": 12, "index_topk": 9, "initializer_range": 0.15},
     ),
 }
 _DELTA_NET = _LLAMA | {

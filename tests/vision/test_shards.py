@@ -102,7 +102,11 @@ def test_shards_that_energon_prepared_train(tiny, tmp_path, energon):
         write_tar(shards / f"pretrain-{number}.tar", [sample(["a.png"])] * 3)
     names = [path.name for path in sorted(shards.iterdir())]
     energon.BaseWebdatasetFactory.prepare_dataset(
-        shards, names, split_parts_ratio=[("train", 3), ("val", 1), ("test", 0)], workers=1
+        shards,
+        names,
+        split_parts_ratio=[("train", 3), ("val", 1), ("test", 0)],
+        workers=1,
+        shuffle_seed=None,
     )
     split = yaml.safe_load((shards / ".nv-meta/split.yaml").read_text())
     split["exclude"] = ["pretrain-0.tar", "pretrain-1.tar/pretrain-1-2"]

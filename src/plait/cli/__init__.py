@@ -17,6 +17,7 @@ COMMANDS = {
     "export": ("export", "write a checkpoint as a plain model, or merge its adapter"),
     "data": ("data", "show what training would see"),
     "shards": ("shards", "write image-text rows as Energon shards"),
+    "plan": ("plan", "estimate memory, and list the layouts that fit, before launch"),
     "verify": ("verify", "run a config on its layout and on one process, and compare"),
 }
 

@@ -12,6 +12,7 @@ from plait.config.layout import LayoutSettings
 from plait.config.model import ModelSettings, TuningSettings
 from plait.config.optimizer import OptimizerSettings
 from plait.config.output import OutputSettings
+from plait.config.speed import SpeedSettings
 from plait.config.steps import BatchSettings, DurationSettings
 from plait.config.task import TaskSettings
 from plait.config.vision import MediaSettings, VisionTuningSettings
@@ -31,6 +32,7 @@ class Config(
     MtpSettings,
     MtpTrainingSettings,
     LayoutSettings,
+    SpeedSettings,
     OutputSettings,
 ):
     """The settings of a training run. Each field is the flag of the same name."""
@@ -86,6 +88,20 @@ class VerifySettings(Settings):
 
 class VerifyConfig(VerifySettings, Config):
     """The settings of `plait verify`."""
+
+
+class PlanSettings(Settings):
+    topic = "planning"
+
+    gpus: int | None = setting(
+        None, "GPUs to plan for, of 80 GiB unless --gpu_memory says; unset, this machine", ge=1
+    )
+    gpus_per_node: int = setting(8, "GPUs that share a fast link", ge=1)
+    top: int = setting(5, "layouts to show", ge=1)
+
+
+class PlanConfig(PlanSettings, Config):
+    """The settings of `plait plan`."""
 
 
 class ChatSettings(Settings):

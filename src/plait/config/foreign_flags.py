@@ -65,12 +65,12 @@ IGNORED = _by_name(
             no_gradient_accumulation_fusion no_initialization no_masked_softmax_fusion
             no_rope_fusion optimizer_cuda_graph overlap_grad_reduce overlap_p2p_comm
             overlap_param_gather overlap_param_gather_with_optimizer_step padding_free
-            padding_side te_rng_tracker tp_comm_overlap transformer_impl use_cpu_initialization
+            padding_side te_rng_tracker transformer_impl use_cpu_initialization
             use_flash_attn gradient_checkpointing_kwargs vit_attn_impl
             vit_gradient_checkpointing_kwargs
         """,
         "to save memory, use --data_parallel_sharding_strategy or --recompute_granularity": """
-            moe_layer_recompute optimizer_cpu_offload optimizer_offload_fraction
+            moe_layer_recompute
             recompute_modules use_megatron_fsdp use_precision_aware_optimizer
         """,
         "Plait balances the pipeline's stages by their cost": """
@@ -105,8 +105,12 @@ IGNORED = _by_name(
             check_model model_type use_hf
         """,
         "Plait's Muon always works on whole matrices": "muon_tp_mode",
+        "--optimizer_cpu_offload moves all of the state": "optimizer_offload_fraction",
+        "Plait's FP8 scales each tensor by its present largest value": """
+            fp8_amax_compute_algo fp8_amax_history_len fp8_recipe
+        """,
         "it has no effect without a flag that Plait lacks": """
-            fp4_recipe fp8_amax_compute_algo fp8_amax_history_len fp8_recipe
+            fp4_recipe
             moe_pad_expert_input_to_capacity moe_token_drop_policy
         """,
     }
@@ -115,8 +119,8 @@ IGNORED = _by_name(
 # These would change the result. `name=value` is accepted, since it asks for nothing new.
 _UNSUPPORTED = _by_name(
     {
-        "Plait trains in float32, bfloat16 or float16, with float32 optimizer state": """
-            exp_avg_dtype=fp32 exp_avg_sq_dtype=fp32 fp4_format fp4_param_gather=false fp8_format
+        "weights are float32, bfloat16 or float16, and optimizer state is float32": """
+            exp_avg_dtype=fp32 exp_avg_sq_dtype=fp32 fp4_format fp4_param_gather=false
             fp8_param_gather=false lora_dtype=float32 main_grads_dtype=fp32 main_params_dtype=fp32
             quant_bits quant_method
         """,

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from plait.kernels.compiling import run_compiled
 from plait.kernels.matmul import product, weight_gradient
 
 # Joins the rows (log-sum-exp, target's logit, largest logit) over ranks that share a vocabulary.
@@ -17,6 +18,12 @@ class CrossEntropy(NamedTuple):
     weighted_sum: Tensor  # the only one with a gradient
     losses: Tensor  # [tokens]
     hits: Tensor  # [tokens] whether no token is likelier than the target
+
+
+class _Options(NamedTuple):
+    join: JoinVocabulary | None
+    chunk_tokens: int
+    compiled: bool
 
 
 # Logits held at once. Every chunk reads and writes the head's whole gradient, and a GPU needs
@@ -39,16 +46,19 @@ def cross_entropy(
     weights: Tensor,
     join: JoinVocabulary | None = None,
     chunk_tokens: int | None = None,
+    compiled: bool = False,
 ) -> CrossEntropy:
     """`hidden` is [tokens, width] and `head` is [vocabulary, width].
 
     With `join`, `head` is this rank's rows and `targets` count from its first row. Ranks must then
     agree on `chunk_tokens`.
     """
-    chunk_tokens = chunk_tokens or default_chunk_tokens(len(head), hidden.device)
+    options = _Options(
+        join, chunk_tokens or default_chunk_tokens(len(head), hidden.device), compiled
+    )
     if not torch.is_grad_enabled():
         hidden, head = hidden.detach(), head.detach()
-    return CrossEntropy(*_CrossEntropy.apply(hidden, head, targets, weights, join, chunk_tokens))
+    return CrossEntropy(*_CrossEntropy.apply(hidden, head, targets, weights, options))
 
 
 def log_probs(
@@ -57,10 +67,13 @@ def log_probs(
     targets: Tensor,
     join: JoinVocabulary | None = None,
     chunk_tokens: int | None = None,
+    compiled: bool = False,
 ) -> Tensor:
     """Each target's, with a gradient. The arguments are those of `cross_entropy`."""
-    chunk_tokens = chunk_tokens or default_chunk_tokens(len(head), hidden.device)
-    return _LogProbs.apply(hidden, head, targets, join, chunk_tokens)
+    options = _Options(
+        join, chunk_tokens or default_chunk_tokens(len(head), hidden.device), compiled
+    )
+    return _LogProbs.apply(hidden, head, targets, options)
 
 
 def default_chunk_tokens(vocabulary: int, device: torch.device) -> int:
@@ -77,11 +90,10 @@ class _CrossEntropy(torch.autograd.Function):
         head: Tensor,
         targets: Tensor,
         weights: Tensor,
-        join: JoinVocabulary | None,
-        chunk_tokens: int,
+        options: _Options,
     ) -> tuple[Tensor, Tensor, Tensor]:
         losses, hits, *ctx.grads = _by_chunks(
-            hidden, head, targets, weights, join, chunk_tokens, *ctx.needs_input_grad[:2]
+            hidden, head, targets, weights, options, *ctx.needs_input_grad[:2]
         )
         ctx.mark_non_differentiable(losses, hits)
         return (losses * weights).sum(), losses, hits
@@ -90,7 +102,7 @@ class _CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         grads = [grad if grad is None else grad.mul_(scale) for grad in ctx.grads]
         del ctx.grads
-        return *grads, None, None, None, None
+        return *grads, None, None, None
 
 
 class _LogProbs(torch.autograd.Function):
@@ -102,20 +114,17 @@ class _LogProbs(torch.autograd.Function):
         hidden: Tensor,
         head: Tensor,
         targets: Tensor,
-        join: JoinVocabulary | None,
-        chunk_tokens: int,
+        options: _Options,
     ) -> Tensor:
         ctx.save_for_backward(hidden, head, targets)
-        ctx.options = join, chunk_tokens
-        return -_by_chunks(hidden, head, targets, targets, join, chunk_tokens, False, False)[0]
+        ctx.options = options
+        return -_by_chunks(hidden, head, targets, targets, options, False, False)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, head, targets), (join, chunk_tokens) = ctx.saved_tensors, ctx.options
-        results = _by_chunks(
-            hidden, head, targets, -grad, join, chunk_tokens, *ctx.needs_input_grad[:2]
-        )
-        return *results[2:], None, None, None
+        hidden, head, targets = ctx.saved_tensors
+        results = _by_chunks(hidden, head, targets, -grad, ctx.options, *ctx.needs_input_grad[:2])
+        return *results[2:], None, None
 
 
 def _by_chunks(
@@ -123,8 +132,7 @@ def _by_chunks(
     head: Tensor,
     targets: Tensor,
     weights: Tensor,
-    join: JoinVocabulary | None,
-    chunk_tokens: int,
+    options: _Options,
     needs_hidden: bool,
     needs_head: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
@@ -136,23 +144,20 @@ def _by_chunks(
     is_here = (targets >= 0) & (targets < len(head))
     columns = (targets * is_here)[:, None]
 
-    for start in range(0, len(hidden), chunk_tokens):
-        rows = slice(start, start + chunk_tokens)
-        logits = product(hidden[rows], head).float()
-        target_logit = logits.gather(1, columns[rows])[:, 0].double() * is_here[rows]
-        peak = logits.amax(1)
-        exps = logits.sub_(peak[:, None]).exp_()
+    softmax = _CompiledSoftmax if options.compiled else _Softmax
+    for start in range(0, len(hidden), options.chunk_tokens):
+        rows = slice(start, start + options.chunk_tokens)
+        chunk = softmax(product(hidden[rows], head), columns[rows])
         # In fp32, logits near 100 would leave five digits for the probabilities.
-        log_sum = exps.sum(1).double().log_().add_(peak)
-        summary = torch.stack([log_sum, target_logit, peak.double()])
-        log_sum, target_logit, largest = summary if join is None else join(summary)
+        peak = chunk.peak.double()
+        own = [chunk.total.double().log() + peak, chunk.target_logit * is_here[rows], peak]
+        summary = torch.stack(own)
+        log_sum, target_logit, largest = options.join(summary) if options.join else summary
         losses[rows], hits[rows] = log_sum - target_logit, target_logit >= largest
         if not (needs_hidden or needs_head):
             continue
-
-        grad = exps.mul_((weights[rows] * (peak - log_sum).exp().float())[:, None])
-        grad.scatter_add_(1, columns[rows], -(weights[rows] * is_here[rows])[:, None])
-        grad = grad.to(hidden.dtype)
+        scales = weights[rows] * (peak - log_sum).exp().float()
+        grad = chunk.gradient(scales, weights[rows] * is_here[rows]).to(hidden.dtype)
         if hidden_grad is not None:
             hidden_grad[rows] = product(grad, head.t())
         if needs_head:
@@ -163,3 +168,43 @@ def _by_chunks(
     if needs_head and head_grad is None:
         head_grad = torch.zeros_like(head, dtype=torch.float32)
     return losses, hits, hidden_grad, head_grad
+
+
+class _Softmax:
+    """A chunk's logits, which it overwrites. `columns` is [tokens, 1]."""
+
+    def __init__(self, logits: Tensor, columns: Tensor) -> None:
+        logits, self._columns = logits.float(), columns
+        self.target_logit, self.peak = logits.gather(1, columns)[:, 0], logits.amax(1)
+        self._exps = logits.sub_(self.peak[:, None]).exp_()
+        self.total = self._exps.sum(1)
+
+    def gradient(self, scales: Tensor, target_weights: Tensor) -> Tensor:
+        grad = self._exps.mul_(scales[:, None])
+        return grad.scatter_add_(1, self._columns, -target_weights[:, None])
+
+
+class _CompiledSoftmax:
+    """Reads the logits once for each result, and makes no fp32 copy of them."""
+
+    def __init__(self, logits: Tensor, columns: Tensor) -> None:
+        self._logits, self._columns = logits, columns
+        self.target_logit = logits.gather(1, columns)[:, 0].float()
+        self.peak, self.total = run_compiled(_peak_and_total, logits)
+
+    def gradient(self, scales: Tensor, target_weights: Tensor) -> Tensor:
+        inputs = (self._logits, self._columns, self.peak, scales, target_weights)
+        return run_compiled(_logits_gradient, *inputs)
+
+
+def _peak_and_total(logits: Tensor) -> tuple[Tensor, Tensor]:
+    peak = logits.float().amax(1)
+    return peak, (logits - peak[:, None]).exp().sum(1)
+
+
+def _logits_gradient(
+    logits: Tensor, columns: Tensor, peak: Tensor, scales: Tensor, target_weights: Tensor
+) -> Tensor:
+    is_target = torch.arange(logits.shape[1], device=logits.device) == columns
+    grad = (logits - peak[:, None]).exp() * scales[:, None] - is_target * target_weights[:, None]
+    return grad.to(logits.dtype)

@@ -1,13 +1,15 @@
 """Matrix products, and the linear layer built on them."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from plait.kernels.fp8 import Fp8Products
 
 # Weight-gradient work that a backward pass has left for later.
 Postponed = list[Callable[[], None]]
@@ -68,48 +70,72 @@ def plain_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
     return F.linear(inputs, weight, bias)
 
 
+class _Products:
+    """A linear layer's three products, in its own dtype."""
+
+    forward = staticmethod(product)
+    weight_gradient = staticmethod(weight_gradient)
+
+    @staticmethod
+    def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+        return product(grad, weight.t())
+
+
 def linear(
-    inputs: Tensor, weight: Tensor, bias: Tensor | None = None, postponed: Postponed | None = None
+    inputs: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    postponed: Postponed | None = None,
+    fp8: Fp8Products | None = None,
 ) -> Tensor:
     """[tokens, in] to [tokens, out].
 
     With `postponed`, the backward pass only queues the weight's gradient there. Running the
     queued call adds it to `weight.grad`.
     """
+    if fp8 is not None and fp8.suits(weight) and len(inputs):
+        return _Linear.apply(inputs, weight, bias, postponed, fp8)
     if postponed is None and not _suits_onednn(inputs, len(weight)):
         return F.linear(inputs, weight, bias)
-    return _Linear.apply(inputs, weight, bias, postponed)
+    return _Linear.apply(inputs, weight, bias, postponed, _Products())
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, postponed: Postponed | None
+        ctx: Any,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        postponed: Postponed | None,
+        products: _Products | Fp8Products,
     ) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
         # Saved tensors may come back as copies; the gradient must reach the parameter itself.
-        ctx.parameter, ctx.postponed = weight, postponed
-        return product(inputs, weight, bias)
+        ctx.parameter, ctx.postponed, ctx.products = weight, postponed, products
+        return products.forward(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs, weight = ctx.saved_tensors
-        needs_inputs, needs_weight, needs_bias, _ = ctx.needs_input_grad
+        (inputs, weight), parameter, products = ctx.saved_tensors, ctx.parameter, ctx.products
+        needs_inputs, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         if needs_weight and ctx.postponed is not None:
-            parameter = ctx.parameter
-            ctx.postponed.append(lambda: _accumulate(parameter, grad, inputs))
+            ctx.postponed.append(partial(_accumulate, parameter, products, grad, inputs))
             needs_weight = False
         return (
-            product(grad, weight.t()) if needs_inputs else None,
-            weight_gradient(grad, inputs) if needs_weight else None,
+            products.input_gradient(grad, weight) if needs_inputs else None,
+            products.weight_gradient(grad, inputs) if needs_weight else None,
             grad.sum(0) if needs_bias else None,
+            None,
             None,
         )
 
 
 @torch.no_grad()
-def _accumulate(parameter: Tensor, output_grad: Tensor, inputs: Tensor) -> None:
-    grad = weight_gradient(output_grad, inputs)
+def _accumulate(
+    parameter: Tensor, products: _Products | Fp8Products, output_grad: Tensor, inputs: Tensor
+) -> None:
+    grad = products.weight_gradient(output_grad, inputs)
     if parameter.grad is None:
         parameter.grad = grad.to(parameter.grad_dtype)
     else:

@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from plait.kernels.compiling import run_compiled
+
 
 def plain_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
@@ -46,21 +48,28 @@ def _halves(x: Tensor, half: int) -> tuple[Tensor, ...]:
     return x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, compiled: bool = False) -> Tensor:
     """Turns channel i with channel i + half. Channels past 2 × half stay as they are."""
-    return _Rotate.apply(x, cos, sin)
+    return _Rotate.apply(x, cos, sin, compiled)
 
 
 class _Rotate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, compiled: bool) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _turn(x, cos, sin, direction=1)
+        ctx.compiled = compiled
+        return run_compiled(plain_rotate, x, cos, sin) if compiled else _turn(x, cos, sin, 1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         cos, sin = ctx.saved_tensors
-        return _turn(grad, cos, sin, direction=-1), None, None
+        if ctx.compiled:
+            return run_compiled(_plain_rotate_back, grad, cos, sin), None, None, None
+        return _turn(grad, cos, sin, direction=-1), None, None, None
+
+
+def _plain_rotate_back(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    return plain_rotate(x, cos, -sin)
 
 
 def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
@@ -73,21 +82,43 @@ def _turn(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     return output
 
 
-def plain_swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return F.silu(gate) * up
+def plain_swiglu(gate: Tensor, up: Tensor, scales: Tensor | None = None) -> Tensor:
+    output = F.silu(gate) * up
+    return output if scales is None else output * scales[:, None].to(gate.dtype)
 
 
-def swiglu(gate: Tensor, up: Tensor) -> Tensor:
-    return _SwiGlu.apply(gate, up)
+def swiglu(
+    gate: Tensor, up: Tensor, scales: Tensor | None = None, compiled: bool = False
+) -> Tensor:
+    """`scales` has a factor for each token."""
+    return _SwiGlu.apply(compiled, gate, up, *(() if scales is None else (scales,)))
 
 
 class _SwiGlu(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.save_for_backward(gate, up)
-        return F.silu(gate).mul_(up)
+    def forward(ctx: Any, compiled: bool, *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*inputs)
+        ctx.compiled = compiled
+        return run_compiled(_swiglu, *inputs) if compiled else _swiglu(*inputs)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs = (grad, *ctx.saved_tensors)
+        return None, *(
+            run_compiled(_swiglu_back, *inputs) if ctx.compiled else _swiglu_back(*inputs)
+        )
+
+
+def _swiglu(gate: Tensor, up: Tensor, scales: Tensor | None = None) -> Tensor:
+    output = F.silu(gate).mul_(up)
+    return output if scales is None else output.mul_(scales[:, None])
+
+
+def _swiglu_back(
+    grad: Tensor, gate: Tensor, up: Tensor, scales: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    gate_grad, up_grad = torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)
+    if scales is None:
+        return gate_grad, up_grad
+    scales_grad = (up_grad * up).sum(1, dtype=scales.dtype)
+    return gate_grad.mul_(scales[:, None]), up_grad.mul_(scales[:, None]), scales_grad

@@ -1,5 +1,7 @@
 """One decoder layer, and the MTP head that is built around one."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
@@ -17,6 +19,7 @@ class Block(nn.Module):
         super().__init__()
         self.options, self.recompute = context.options, recompute
         self.residual_scale = spec.residual_scale
+        self._overlaps = context.options.overlaps_tp and context.tp.group.size > 1
         layer, partial = spec.layer(index), context.tp.sequence_parallel
         self.mixer_norm = spec.norm.build(spec.hidden_size, partial_gradient=partial)
         self.mixer = layer.mixer.build(context, index)
@@ -37,8 +40,11 @@ class Block(nn.Module):
     def _add(
         self, x: Tensor, norm: nn.Module, sublayer: Sublayer, dropout: Dropout, stream: Stream
     ) -> Tensor:
+        if self._overlaps and sublayer.enters_at_once and x.requires_grad:
+            stream = replace(stream, overlapped=[])
+
         def prepare(x: Tensor) -> Tensor:
-            return sublayer.enter(norm(x))
+            return sublayer.enter(norm(x), stream.overlapped)
 
         with forgettable(self.options.recompute_activations, prepare, x) as entered:
             update = sublayer(entered, stream)

@@ -79,6 +79,7 @@ class Readout:
             "targets": self.batch.targets - head.rows.start,
             "join": tp.join_vocabulary if tp.group.size > 1 else None,
             "chunk_tokens": kernel.default_chunk_tokens(share, self.states.device),
+            "compiled": self.context.options.compiles,
         }
 
     def _scaled_states(self, at: Tensor) -> Tensor:

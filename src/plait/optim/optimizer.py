@@ -13,6 +13,7 @@ from plait.config import Config
 from plait.optim.groups import Rule, rates_of, rule_for, suits_muon
 from plait.optim.muon import Muon
 from plait.optim.schedule import Schedule
+from plait.parallel.gradients import in_buckets
 from plait.parallel.mesh import Mesh
 from plait.parallel.sharding import Component
 from plait.parallel.store import Shard
@@ -75,10 +76,15 @@ class Optimizer:
         self._moment_names = _moment_names(config)
         # Made now, so that memory peaks in the first step and a checkpoint can be read into them.
         self._moments = {
-            shard: {name: torch.zeros_like(shard.value) for name in self._moment_names}
+            shard: {name: self._zeros_for(shard) for name in self._moment_names}
             for shard in self._shards
         }
         self.restore(self.counters)
+
+    def _zeros_for(self, shard: Shard) -> Tensor:
+        if self._config.optimizer_cpu_offload:
+            return torch.zeros(shard.value.shape, pin_memory=shard.value.is_cuda)
+        return torch.zeros_like(shard.value)
 
     def moments(self) -> list[tuple[str, Shard, Tensor]]:
         """(kind, parameter, tensor) for each tensor of state, which has its master's shape."""
@@ -111,13 +117,33 @@ class Optimizer:
             torch._foreach_mul_([shard.grad for shard in self._trained], factor)
         self._muon.step(lambda shard: self._rate(*rates_of(shard.spec.component, config)))
         if self._inner is not None:
-            for shard in self._shards:
-                shard.value.grad = shard.grad
             for group in self._inner.param_groups:
                 group["lr"] = self._rate(group["rule"].peak_lr, group["rule"].min_lr)
-            self._inner.step()
+            if config.optimizer_cpu_offload:
+                self._step_offloaded(self._inner)
+            else:
+                for shard in self._shards:
+                    shard.value.grad = shard.grad
+                self._inner.step()
         self._count_update()
         return update
+
+    def _step_offloaded(self, inner: torch.optim.Optimizer) -> None:
+        """The state visits the device a bucket at a time, so the update is the same to the bit."""
+        for bucket in in_buckets(self._shards):
+            for shard in bucket:
+                shard.value.grad = shard.grad
+                inner.state[shard.value] |= {
+                    kind: host.to(shard.value.device, non_blocking=True, copy=True)
+                    for kind, host in self._moments[shard].items()
+                }
+            inner.step()
+            for shard in bucket:
+                shard.value.grad, state = None, inner.state[shard.value]
+                for kind, host in self._moments[shard].items():
+                    state[kind] = host.copy_(state[kind], non_blocking=True)
+        if (device := self._shards[0].value.device).type == "cuda":
+            torch.cuda.current_stream(device).synchronize()  # a save may read the state next
 
     def _rate(self, peak: float, floor: float) -> float:
         return self._schedule.rate(self.counters.updates, peak, floor)

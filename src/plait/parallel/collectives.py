@@ -16,6 +16,10 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
+# Calls to make, and to take off the list, while a collective is under way.
+Work = list[Callable[[], None]]
+
+
 @dataclass(frozen=True)
 class Group:
     """Some ranks, as one of them sees them. The default is this rank alone.
@@ -27,15 +31,15 @@ class Group:
     rank: int = 0
     handle: dist.ProcessGroup | None = None
 
-    def sum_(self, tensor: Tensor) -> Tensor:
+    def sum_(self, tensor: Tensor, meanwhile: Work | None = None) -> Tensor:
         """Sum over the ranks in place."""
         _require_contiguous(tensor)
         if self.size > 1:
-            dist.all_reduce(tensor, group=self.handle)
+            _finish(dist.all_reduce(tensor, group=self.handle, async_op=bool(meanwhile)), meanwhile)
         return tensor
 
-    def sum(self, tensor: Tensor) -> Tensor:
-        return self.sum_(tensor.clone(memory_format=torch.contiguous_format))
+    def sum(self, tensor: Tensor, meanwhile: Work | None = None) -> Tensor:
+        return self.sum_(tensor.clone(memory_format=torch.contiguous_format), meanwhile)
 
     def gather(self, tensor: Tensor) -> Tensor:
         """Every rank's tensor, joined in rank order."""
@@ -45,12 +49,15 @@ class Group:
         _all_gather(output, tensor.contiguous(), group=self.handle)
         return output
 
-    def sum_scatter(self, tensor: Tensor) -> Tensor:
+    def sum_scatter(self, tensor: Tensor, meanwhile: Work | None = None) -> Tensor:
         """This rank's equal part of the sum."""
         if self.size == 1:
             return tensor
         output = tensor.new_empty(len(tensor) // self.size, *tensor.shape[1:])
-        _reduce_scatter(output, tensor.contiguous(), group=self.handle)
+        parts = tensor.contiguous()
+        _finish(
+            _reduce_scatter(output, parts, group=self.handle, async_op=bool(meanwhile)), meanwhile
+        )
         return output
 
     def exchange(self, tensor: Tensor) -> Tensor:
@@ -72,6 +79,13 @@ class Group:
         if self.size > 1:
             dist.broadcast(tensor, group=self.handle, group_src=source)
         return tensor
+
+
+def _finish(request: Any, meanwhile: Work | None) -> None:
+    while meanwhile:
+        meanwhile.pop()()
+    if request is not None:
+        request.wait()
 
 
 def _require_contiguous(tensor: Tensor) -> None:

@@ -14,7 +14,7 @@ _BUCKET_ELEMENTS = 1 << 24
 def sum_tensor_parallel_copies(shards: Sequence[Shard], tp: Group) -> None:
     """Give each copy of a parameter the same bits, so that the copies can never drift."""
     copied = [shard for shard in shards if shard.spec.copies(tp.size) > 1 and shard.value.numel()]
-    for bucket in _buckets(copied):
+    for bucket in in_buckets(copied):
         # Ranks that hold different key heads use different rows, and share one collective.
         rows = [tp.size // shard.spec.copies(tp.size) for shard in bucket]
         sizes = [count * shard.value.numel() for count, shard in zip(rows, bucket, strict=True)]
@@ -47,7 +47,7 @@ def global_norm(shards: Sequence[Shard], everyone: Group, device: torch.device) 
     return everyone.sum_(squares).sqrt()
 
 
-def _buckets(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
+def in_buckets(shards: Sequence[Shard]) -> Iterator[list[Shard]]:
     bucket: list[Shard] = []
     elements = 0
     for shard in shards:

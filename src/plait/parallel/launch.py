@@ -26,6 +26,10 @@ _PRELOAD = ["plait.train.preload"]
 
 # After an error that may only echo another rank's death, how long to wait for the real cause.
 _ECHO_SECONDS = 2.0
+_OUT_OF_MEMORY = (
+    " The system does that when memory runs out. Try --recompute_granularity full, a lower "
+    "--micro_batch_tokens or fewer ranks; `plait plan` lists the layouts that fit."
+)
 
 
 def started_by_torchrun() -> bool:
@@ -137,7 +141,7 @@ def _describe_death(rank: int, process: BaseProcess) -> str:
     code = process.exitcode or 0
     if code >= 0:
         return f"Rank {rank} exited with code {code} before the run was over."
-    hint = " The system does that when memory runs out." if -code == signal.SIGKILL else ""
+    hint = _OUT_OF_MEMORY if -code == signal.SIGKILL else ""
     return f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}"
 
 

@@ -75,7 +75,7 @@ def check_layout(layout: Layout, model_objection: Objection) -> None:
     """Refuse an impossible layout, naming the nearest ones that work."""
 
     def objection(candidate: Layout) -> str | None:
-        return model_objection(candidate) or _rank_objection(candidate)
+        return model_objection(candidate) or rank_objection(candidate)
 
     if (reason := objection(layout)) is None:
         return
@@ -85,7 +85,7 @@ def check_layout(layout: Layout, model_objection: Objection) -> None:
     raise UserError("\n".join([reason, "The nearest layouts that work:", *remedies]))
 
 
-def _rank_objection(layout: Layout) -> str | None:
+def rank_objection(layout: Layout) -> str | None:
     if layout.ranks % layout.model_ranks:
         return (
             f"TP{layout.tp} × CP{layout.cp} × PP{layout.pp} needs a multiple of "
@@ -105,20 +105,20 @@ def _rank_objection(layout: Layout) -> str | None:
 
 def _neighbours(layout: Layout) -> Iterator[Layout]:
     """Other sizes on the same ranks, and the same or nearly the same sizes on other ranks."""
-    for tp in _divisors(layout.ranks):
-        for pp in _divisors(layout.ranks // tp):
-            for cp in _divisors(layout.ranks // tp // pp):
+    for tp in divisors(layout.ranks):
+        for pp in divisors(layout.ranks // tp):
+            for cp in divisors(layout.ranks // tp // pp):
                 instances = math.gcd(layout.instances, layout.ranks // tp // pp)
                 sizes = replace(layout, tp=tp, pp=pp, cp=cp, instances=instances)
                 for vpp in range(1, (layout.vpp if pp > 1 else 1) + 1):
-                    for ep in _divisors(layout.ranks // pp) if layout.ep > 1 else [1]:
+                    for ep in divisors(layout.ranks // pp) if layout.ep > 1 else [1]:
                         yield replace(sizes, vpp=vpp, ep=ep)
     for tp in range(1, 2 * layout.tp + 1):
         needed = replace(layout, tp=tp).fewest_ranks
         yield replace(layout, tp=tp, ranks=needed * max(1, round(layout.ranks / needed)))
 
 
-def _divisors(number: int) -> list[int]:
+def divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 

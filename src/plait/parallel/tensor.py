@@ -1,11 +1,12 @@
 """Tensor parallelism: the way into and out of a pair of split matrices."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from plait.parallel.collectives import Group, unchanged, with_backward
+from plait.parallel.collectives import Group, Work, unchanged, with_backward
 from plait.parallel.sharding import Split
 
 
@@ -14,13 +15,14 @@ class TensorParallel:
     group: Group = field(default_factory=Group)
     sequence_parallel: bool = False  # between split matrices, each rank has part of the tokens
 
-    def enter(self, x: Tensor) -> Tensor:
+    def enter(self, x: Tensor, meanwhile: Work | None = None) -> Tensor:
         """Give every rank every token. Each then contributes part of the gradient."""
-        if self.group.size == 1:
+        group = self.group
+        if group.size == 1:
             return x
         if self.sequence_parallel:
-            return with_backward(x, self.group.gather, self.group.sum_scatter)
-        return with_backward(x, unchanged, self.group.sum)
+            return with_backward(x, group.gather, partial(group.sum_scatter, meanwhile=meanwhile))
+        return with_backward(x, unchanged, partial(group.sum, meanwhile=meanwhile))
 
     def leave(self, x: Tensor) -> Tensor:
         """Sum the ranks' partial results."""

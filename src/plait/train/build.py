@@ -20,9 +20,10 @@ from plait.objectives.tokens import TokenObjective, UsersObjective
 from plait.optim.optimizer import Optimizer
 from plait.optim.schedule import Schedule
 from plait.parallel.world import World
-from plait.train import tasks
+from plait.train import devices, tasks
 from plait.train.engine import Engine
 from plait.train.placement import Placement, compute_dtype
+from plait.train.planning import fitting
 from plait.train.tuning import choose_tuner, training_options
 
 
@@ -37,6 +38,7 @@ class Setup:
     placement: Placement
     dtype: torch.dtype
     reference: ModelSource | None  # DPO's, where the model cannot serve without its adapter
+    notes: tuple[str, ...]  # for the user
 
     def objective(self, users: TokenObjective | None = None) -> Objective:
         sources = max(len(self.data.names), len(self.data.val_names)) if self.data else 1
@@ -55,18 +57,35 @@ class Setup:
 def prepare(
     world: World, source: ModelSource, config: Config | EvalConfig, today: datetime.date
 ) -> Setup:
-    Placement.of(config, source.blueprint.spec, world.size)  # refuse before the slow part
+    if getattr(config, "layout", None) != "auto":
+        Placement.of(config, source.blueprint.spec, world.size)  # refuse before the slow part
+    if isinstance(config, Config):
+        devices.check(config, world.device)
     dtype = compute_dtype(config.torch_dtype, world.device)
     source = tasks.with_new_tokens(source, config)
     tokenizer = open_tokenizer(source, config)
     has_data = config.dataset or config.val_dataset
     data = _open_data(world, source, tokenizer, config, today) if has_data else None
     source = tasks.with_head(source, config, data, tokenizer.pad_token_id)
+    notes: list[str] = []
     if isinstance(config, Config):
         source, config = choose_tuner(source, config)
+        config, notes = _fit(world, config, source.blueprint, dtype, data)
     placement = Placement.of(config, source.blueprint.spec, world.size)
     reference = _reference(world, source, config) if config.task == "dpo" else None
-    return Setup(config, source, tokenizer, data, placement, dtype, reference)
+    return Setup(config, source, tokenizer, data, placement, dtype, reference, tuple(notes))
+
+
+def _fit(
+    world: World, config: Config, blueprint: Blueprint, dtype: torch.dtype, data: Data | None
+) -> tuple[Config, list[str]]:
+    job = fitting.job_here(world, config, blueprint, dtype, data)
+    notes = list(devices.notes(config, world.device))
+    if config.layout == "auto":
+        config, choice = fitting.choose_layout(job, config)
+        notes.append(choice)
+    placement = Placement.of(config, blueprint.spec, world.size)
+    return config, [*notes, fitting.describe_fit(job, config, placement)]
 
 
 def open_tokenizer(source: ModelSource, settings: ModelSettings) -> Any:
@@ -133,7 +152,7 @@ def training_engine(
     world: World, blueprint: Blueprint, placement: Placement, config: Config, schedule: Schedule
 ) -> Engine:
     """With an optimizer, and as yet without weights."""
-    options = training_options(config, blueprint)
+    options = training_options(config, blueprint, world.device)
     dtype = compute_dtype(config.torch_dtype, world.device)
     engine = Engine(blueprint, placement, placement.connect(world), dtype, config, options)
     scales_loss = dtype == torch.float16

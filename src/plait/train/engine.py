@@ -98,10 +98,18 @@ class Engine:
             rate = self._options.expert_bias_rate
             routing.update_expert_biases(self._biases, self._routed, self.blueprint.spec, rate)
         self.store.publish()
+        self._forget_step()
+        return update
+
+    def warm_up(self, samples: Sequence[Sample], objective: Objective) -> None:
+        """Compile and load the kernels with a pass that leaves no trace."""
+        self.forward_backward(samples[: self.mesh.layout.dp], objective)
+        self._forget_step()
+
+    def _forget_step(self) -> None:
         self.store.clear_gradients()
         self._has_gradients = self._gradients_are_complete = False
         self._routed = None
-        return update
 
     @torch.no_grad()
     def record_routes(self, samples: Sequence[Sample]) -> list[Sample]:

@@ -3,7 +3,9 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from plait.config import Config
 from plait.data import Batch, Data
@@ -11,11 +13,14 @@ from plait.errors import PlaitError
 from plait.objectives.objective import Objective
 from plait.optim.optimizer import Update
 from plait.parallel.world import World
+from plait.train import devices
 from plait.train.best import unknown_metric
 from plait.train.callbacks import Hooks
 from plait.train.engine import Engine
 from plait.train.evaluation import evaluate
+from plait.train.flops import FlopCounter
 from plait.train.metrics import Record, Window, finite_or_none, means_of, peak_memory_gib
+from plait.train.profiling import profiled
 from plait.train.reporters.reporter import Reporter, StepReport
 from plait.train.saving import Saver
 from plait.train.state import RunState
@@ -36,16 +41,29 @@ class Loop:
     hooks: Hooks
     _clock: float = field(default=0.0, init=False)
 
+    def __post_init__(self) -> None:
+        self._count_flops = FlopCounter(self.engine.blueprint)
+        device, dtype = self.world.device, self.engine.dtype
+        self._peak_tflops = self.config.peak_tflops or devices.peak_tflops(device, dtype)
+
     def run(self) -> Stop | None:
         """To the end of the data, or to the stop that it returns. Either way it saves."""
         config, state = self.config, self.state
         batches = self.data.train_batches(state.cursor)
-        self._clock = time.perf_counter()
         batch, stop = next(batches, None), None
+        device = self.world.device
+        if batch is not None and (device.type == "cuda" or devices.compiles(config, device)):
+            self.engine.warm_up(batch.samples, self.objective)
+        second_step, self._clock = state.step + 2, time.perf_counter()
         while batch is not None and stop is None:
             if (upcoming := next(batches, None)) is not None:
                 self.engine.prefetch(upcoming.samples, steps_ahead=1)
-            update, batch = self._step(batch), upcoming
+            step, folder = state.step + 1, Path(config.output_dir, "profile")
+            is_traced = config.profile and (
+                step == second_step or (step < second_step and not upcoming)
+            )
+            with profiled(self.world, folder, step) if is_traced else nullcontext():
+                update, batch = self._step(batch), upcoming
             is_last = state.is_complete = batch is None
             self._count_time()
 
@@ -71,6 +89,7 @@ class Loop:
         tokens = sum(len(example) for sample in batch.samples for example in sample)
         state.window.steps += 1
         state.window.tokens += tokens
+        state.window.flops += self._count_flops(batch.samples)
         if not update.was_skipped:
             state.window.sums.add(stats)
         metrics = means_of(stats, self.data.names)
@@ -93,6 +112,7 @@ class Loop:
 
     def _log_training(self, update: Update) -> None:
         state, window = self.state, self.state.window
+        tflops = window.flops / window.seconds / self.world.size / 1e12
         record = window.sums.means(self.data.names) | {
             "grad_norm": finite_or_none(update.grad_norm),
             **update.learning_rates,
@@ -100,6 +120,8 @@ class Loop:
             "tokens": window.tokens,
             "step_time": window.seconds / window.steps,
             "tokens_per_second": window.tokens / window.seconds,
+            "tflops": tflops,
+            "mfu": tflops / self._peak_tflops,
             "peak_memory_gib": max(self.world.gather(peak_memory_gib(self.world.device))),
             "skipped_steps": state.counters.skipped,
         }

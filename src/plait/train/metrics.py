@@ -56,6 +56,7 @@ class Window:
     steps: int = 0
     tokens: int = 0
     seconds: float = 0.0
+    flops: float = 0.0
     sums: Sums = field(default_factory=Sums)
 
 

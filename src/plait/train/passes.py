@@ -22,7 +22,7 @@ from plait.parallel.collate import collate
 from plait.parallel.mesh import Mesh
 from plait.parallel.store import ParameterStore
 
-_DEFAULT_MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
+DEFAULT_MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Passes:
         self._cost = cache(self._spec.flops)
         tokens = settings.micro_batch_tokens
         if tokens is None and settings.micro_batch_size is None:
-            tokens = _DEFAULT_MICROBATCH_TOKENS[mesh.device.type]
+            tokens = DEFAULT_MICROBATCH_TOKENS[mesh.device.type]
         self._limits = MicrobatchLimits(settings.micro_batch_size, tokens and tokens * mesh.cp.size)
         self._worker = ThreadPoolExecutor(1, "plait-prefetch")
         self._coming: deque[tuple[Sequence[Sample], int, Future[Share]]] = deque(maxlen=3)

@@ -23,6 +23,7 @@ from plait.train.allocator import keep_freed_memory
 from plait.train.best import check_metric
 from plait.train.callbacks import Callback, Hooks
 from plait.train.loop import Loop
+from plait.train.planning.fitting import explaining_exhaustion
 from plait.train.reporters.console import show_summary
 from plait.train.restoring import restore_optimizer, trained_weights
 from plait.train.saving import Saver
@@ -39,7 +40,7 @@ def train(
     callbacks: Sequence[Callback] = (),
 ) -> Path | Stopped:
     """The last checkpoint of a complete run. `started` is when its time limit began."""
-    with ExitStack() as cleanup:
+    with explaining_exhaustion(config, world.device), ExitStack() as cleanup:
         return _train(world, config, started or time.time(), objective, callbacks, cleanup)
 
 
@@ -89,7 +90,7 @@ def _train(
         for damaged, damage in start.damaged.items():
             note(f"{damage}. Passing over it, and keeping it as {output_dir.set_aside(damaged)}.")
         replace_file(folder / "args.json", json_bytes(settings))
-        notes = [_describe(config, data), *notes, *tasks.pooling_notes(source, data)]
+        notes = [_describe(config, data), *notes, *setup.notes, *tasks.pooling_notes(source, data)]
         show_summary(config.model, source, placement, world.device, setup.dtype, data, notes)
     _check_shared(world, folder)
     template = chat_template_to_export(setup.tokenizer)

@@ -3,10 +3,13 @@
 import re
 from dataclasses import replace
 
+import torch
+
 from plait.checkpoint.source import ModelSource
 from plait.config import Config
 from plait.config.base import spell
 from plait.errors import UserError
+from plait.kernels.fp8 import Fp8Products
 from plait.models.blueprint import MTP, VISION, Blueprint
 from plait.models.layers import router
 from plait.models.layers.context import TrainingOptions
@@ -14,6 +17,7 @@ from plait.models.layers.indexer import INDEXER_LOSS
 from plait.models.lora import LoraPlan
 from plait.models.lora_targets import match_saved, match_targets
 from plait.parallel.sharding import Component
+from plait.train import devices
 
 _INDEXER = ".indexer."
 _TOWERS: tuple[Component, ...] = ("vit", "aligner")
@@ -46,14 +50,18 @@ def choose_tuner(source: ModelSource, config: Config) -> tuple[ModelSource, Conf
     return replace(source, blueprint=blueprint), config
 
 
-def training_options(config: Config, blueprint: Blueprint) -> TrainingOptions:
+def training_options(config: Config, blueprint: Blueprint, device: torch.device) -> TrainingOptions:
     recompute_layers = 0
     if config.recompute_granularity == "full":
         is_block = config.recompute_method == "block"
         recompute_layers = config.recompute_num_layers if is_block else len(blueprint.spec.layers)
     losses = {_BALANCE_FIELDS[kind]: value for kind, value in config.balance_coefficients.items()}
     losses |= {router.Z_LOSS: config.moe_z_loss_coeff, INDEXER_LOSS: config.dsa_indexer_loss_coeff}
+    compiles = devices.compiles(config, device)
     return TrainingOptions(
+        compiles=compiles,
+        fp8=Fp8Products(config.fp8_format == "hybrid", compiles) if config.fp8_format else None,
+        overlaps_tp=config.tp_comm_overlap,
         attention_dropout=config.attention_dropout,
         hidden_dropout=config.hidden_dropout,
         recompute_activations=config.recompute_granularity == "selective",
@@ -97,10 +105,12 @@ def _check_needs(config: Config, blueprint: Blueprint) -> None:
     has_bias = any(spec.is_buffer for spec in blueprint.parameters.values())
     rate = config.moe_router_bias_update_rate
     wants_bias = rate not in (0, Config.model_fields["moe_router_bias_update_rate"].default)
+    suits_fp8 = blueprint.spec.hidden_size % 16 == 0
     has_indexer = any(_INDEXER in name for name in blueprint.trained)
     for flag, is_asked, is_possible, need in (
         ("moe_aux_loss_coeff", config.balance_coefficients, has_experts, "a model with experts"),
         ("moe_z_loss_coeff", config.moe_z_loss_coeff, has_experts, "a model with experts"),
+        ("fp8_format", config.fp8_format, suits_fp8, "matrices whose sides are multiples of 16"),
         ("router_replay_mode", config.router_replay_mode != "disabled", has_experts, "experts"),
         ("moe_router_bias_update_rate", wants_bias, has_bias, "routers with an expert bias"),
         ("moe_router_bias_update_rate", wants_bias, not blueprint.lora, "full training"),

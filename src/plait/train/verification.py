@@ -52,6 +52,8 @@ def verify(world: World, config: VerifyConfig) -> Comparison:
         source = _open(config)
     if "aux_loss" in config.balance_coefficients:
         raise UserError("aux_loss depends on the layout by definition. Verify with seq_aux_loss.")
+    if config.fp8_format:
+        raise UserError("FP8's scales depend on the layout. Verify without --fp8_format.")
     quiet = config.replace(attention_dropout=0, hidden_dropout=0, lora_dropout=0)
     setup = build.prepare(world, source, quiet, world.broadcast(datetime.date.today()))
     source, tuned, placement, data = setup.source, setup.config, setup.placement, setup.data
@@ -65,7 +67,7 @@ def verify(world: World, config: VerifyConfig) -> Comparison:
     reference = None
     if world.is_main:
         alone = Placement.of(LayoutSettings(), blueprint.spec, ranks=1)
-        plain = tuned.replace(recompute_granularity="none")
+        plain = tuned.replace(recompute_granularity="none", compile=False)
         reference = build.training_engine(World(world.device), blueprint, alone, plain, schedule)
         reference.store.load(source.weights(config.seed))
         build.add_reference(reference, replace(setup, placement=alone))

@@ -82,7 +82,7 @@ def read_shard(path: Path) -> Iterator[Record]:
         files = (member for member in shard if member.isfile() and _split(member)[1])
         for number, (key, members) in enumerate(groupby(files, lambda m: _split(m)[0]), 1):
             parts = {_split(member)[1]: member for member in members}
-            if f"{name}/{key}" in description.excluded:
+            if description.excluded & {key, f"{name}/{key}"}:
                 continue
             size = sum(member.size for member in parts.values())
             try:

@@ -14,7 +14,7 @@ from plait.models.layers.context import BuildContext, KeyValueCache, Stream
 from plait.models.layers.linear import ColumnLinear, RowLinear
 from plait.models.layers.norm import NormSpec
 from plait.models.layers.rotary import TINY_HEAD_DIM
-from plait.models.layers.sublayer import Sublayer
+from plait.models.layers.sublayer import Kept, Sublayer
 from plait.parallel.context import over_all_tokens
 
 
@@ -40,6 +40,11 @@ class AttentionSpec:
         seen = min(length, self.window or length)
         pairs = seen * (seen + 1) / 2 + (length - seen) * seen
         return length * projections + 4 * pairs * self.heads * self.head_dim
+
+    def kept(self, hidden_size: int) -> Kept:
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        normalised = (queries + keys) * (self.qk_norm is not None)
+        return Kept(2 * (queries + keys) + normalised + 2 * queries * self.gated, queries)
 
     def objection_to_tp(self, tp: int) -> str | None:
         if self.heads % tp:
@@ -117,7 +122,7 @@ class Attention(CausalMixer):
         if self.spec.qk_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         if stream.rotation is not None:
-            q, k = rotate(q, *stream.rotation), rotate(k, *stream.rotation)
+            q, k = (rotate(x, *stream.rotation, self.context.options.compiles) for x in (q, k))
         output = self.attend(q, k, v, stream)
         if self.spec.gated:
             output = output * gate.sigmoid()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from plait.batch import Microbatch, Stat
 from plait.kernels.attention import Documents
+from plait.kernels.fp8 import Fp8Products
 from plait.kernels.matmul import Postponed
 from plait.parallel.collectives import Group, unchanged, with_backward
 from plait.parallel.tensor import TensorParallel
@@ -20,6 +21,9 @@ class TrainingOptions:
     recompute_activations: bool = False
     recompute_layers: int = 0  # the first so many of each stage
     recompute_vision: bool = False
+    compiles: bool = False
+    fp8: Fp8Products | None = None
+    overlaps_tp: bool = False
     # Coefficients of the losses that layers add themselves, by log field. None is 0.
     layer_losses: Mapping[str, float] = field(default_factory=dict)
     indexer_loss_is_sparse: bool = False
@@ -83,6 +87,7 @@ class Stream:
     run: Pass
     depth: int = 0  # of MTP
     mtp_layer: int | None = None  # a depth's number among the layers, even if it shares weights
+    overlapped: Postponed | None = None  # work for while the sublayer's input gradient is summed
 
     def add_loss(self, to: Tensor, name: str, stat: Stat, coefficient: float) -> Tensor:
         """`to`, whose backward pass now also minimises `stat.total`, on whatever stage."""

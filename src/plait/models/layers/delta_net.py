@@ -13,7 +13,7 @@ from plait.models.layers.context import BuildContext, KeyValueCache, Stream
 from plait.models.layers.linear import ColumnLinear, RowLinear
 from plait.models.layers.norm import NormSpec
 from plait.models.layers.rotary import TINY_HEAD_DIM
-from plait.models.layers.sublayer import Sublayer
+from plait.models.layers.sublayer import Kept, Sublayer
 from plait.parallel.context import over_all_tokens, own_heads
 from plait.parallel.sharding import Init, ParameterSpec, Split, declare
 
@@ -34,6 +34,10 @@ class DeltaNetSpec:
         keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
         projections = 2 * hidden_size * (2 * keys + 3 * values + 2 * self.value_heads)
         return length * (projections + 6 * values * self.key_dim)
+
+    def kept(self, hidden_size: int) -> Kept:
+        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        return Kept(2 * keys + 5 * values, values, passing=60 * values)
 
     def objection_to_tp(self, tp: int) -> str | None:
         if self.key_heads % tp:

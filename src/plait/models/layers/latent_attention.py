@@ -12,7 +12,7 @@ from plait.models.layers.indexer import Indexer, IndexerSpec
 from plait.models.layers.linear import ColumnLinear, CopiedLinear, RowLinear
 from plait.models.layers.norm import NormSpec
 from plait.models.layers.rotary import TINY_HEAD_DIM
-from plait.models.layers.sublayer import Sublayer
+from plait.models.layers.sublayer import Kept, Sublayer
 
 _LATENT_NORM = NormSpec("rms", 1e-6)  # whatever the config says, as in transformers
 
@@ -45,6 +45,12 @@ class LatentAttentionSpec:
         return 2 * length * weights + length * (length + 1) * self.heads * (
             key_dim + self.value_dim
         )
+
+    def kept(self, hidden_size: int) -> Kept:
+        key_dim = self.plain_dim + self.rotary_dim  # values are widened to it
+        latent = 2 * ((self.q_rank or 0) + self.kv_rank) + self.rotary_dim
+        index = (self.indexer.heads + 2) * self.indexer.head_dim if self.indexer else 0
+        return Kept(latent + 4 * self.heads * key_dim + index, self.heads * self.value_dim)
 
     def objection_to_tp(self, tp: int) -> str | None:
         if self.heads % tp:
@@ -119,4 +125,4 @@ class LatentAttention(CausalMixer):
         assert stream.rotation is not None
         if self.spec.interleaved:  # queries and keys are reordered alike, so it needs no undoing
             x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
-        return rotate(x, *stream.rotation)
+        return rotate(x, *stream.rotation, self.context.options.compiles)

@@ -2,8 +2,9 @@
 
 from torch import Tensor, nn
 
+from plait.kernels.fp8 import Fp8Products
 from plait.kernels.grouped import Groups, grouped_linear
-from plait.kernels.matmul import linear
+from plait.kernels.matmul import Postponed, linear
 from plait.models.layers.context import BuildContext, Stream
 from plait.parallel.sharding import Init, ParameterSpec, Split, declare
 
@@ -11,6 +12,7 @@ from plait.parallel.sharding import Init, ParameterSpec, Split, declare
 class Linear(nn.Module):
     weight: nn.Parameter
     bias: nn.Parameter | None
+    fp8: Fp8Products | None = None
 
     def __init__(self, weight: ParameterSpec, bias: ParameterSpec | None = None) -> None:
         super().__init__()
@@ -22,8 +24,11 @@ class Linear(nn.Module):
         else:
             declare(self, "bias", bias)
 
-    def _project(self, x: Tensor, bias: Tensor | None, stream: Stream) -> Tensor:
-        output = linear(x, self.weight, bias, stream.run.postponed)
+    def _project(
+        self, x: Tensor, bias: Tensor | None, stream: Stream, queue: Postponed | None = None
+    ) -> Tensor:
+        postponed = queue if stream.run.postponed is None else stream.run.postponed
+        output = linear(x, self.weight, bias, postponed, self.fp8)
         return output if self.lora is None else self.lora(x, output, stream)
 
 
@@ -43,9 +48,10 @@ class ColumnLinear(Linear):
             ParameterSpec(axes, init, partial_gradient=True),
             ParameterSpec((outputs,), Init(), partial_gradient=True) if bias else None,
         )
+        self.fp8 = context.options.fp8
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
-        return self._project(x, self.bias, stream)
+        return self._project(x, self.bias, stream, stream.overlapped)
 
 
 class RowLinear(Linear):
@@ -57,7 +63,7 @@ class RowLinear(Linear):
             ParameterSpec((size, inputs), Init(std=context.output_init_std), partial_gradient=True),
             ParameterSpec((size,), Init(), partial_gradient=tp.sequence_parallel) if bias else None,
         )
-        self.tp = tp
+        self.tp, self.fp8 = tp, context.options.fp8
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         output = self.tp.leave(self._project(x, None, stream))

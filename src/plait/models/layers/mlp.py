@@ -11,7 +11,7 @@ from plait.kernels.pointwise import swiglu
 from plait.models.layers.context import BuildContext, Stream
 from plait.models.layers.linear import ColumnLinear, RowLinear
 from plait.models.layers.recompute import forgettable
-from plait.models.layers.sublayer import Sublayer
+from plait.models.layers.sublayer import Kept, Sublayer
 
 # By their names in transformers.
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -33,10 +33,19 @@ class MlpSpec:
     def build(self, context: BuildContext, layer: int) -> Sublayer:
         return Mlp(self, context)
 
-    def activate(self, x: Tensor, up: Tensor | None = None) -> Tensor:
-        if up is None:
-            return ACTIVATIONS[self.activation](x)
-        return swiglu(x, up) if self.activation == "silu" else ACTIVATIONS[self.activation](x) * up
+    def activate(
+        self, compiled: bool, x: Tensor, up: Tensor | None = None, scales: Tensor | None = None
+    ) -> Tensor:
+        """`scales` has a factor for each token."""
+        if up is not None and self.activation == "silu":
+            return swiglu(x, up, scales, compiled)
+        output = ACTIVATIONS[self.activation](x)
+        output = output if up is None else output * up
+        return output if scales is None else output * scales[:, None].to(x.dtype)
+
+    def kept(self, hidden_size: int) -> Kept:
+        inputs = 1 if not self.gated else 2 if self.activation == "silu" else 3
+        return Kept(inputs * self.width, self.width, is_cheap=True, passing=3 * self.width)
 
     def flops(self, hidden_size: int, length: int) -> float:
         return 2 * (3 if self.gated else 2) * length * hidden_size * self.width
@@ -61,5 +70,6 @@ class Mlp(Sublayer):
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         projections = (self.gate, self.up) if self.spec.gated else (self.up,)
         inputs = [projection(x, stream) for projection in projections]
-        with forgettable(self.recompute, self.spec.activate, *inputs) as activated:
+        activate = partial(self.spec.activate, self.context.options.compiles)
+        with forgettable(self.recompute, activate, *inputs) as activated:
             return self.down(activated, stream)

@@ -1,16 +1,18 @@
 """A mixture of experts. EP ranks divide the experts, and TP ranks the tokens."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor, nn
 
 from plait.kernels.grouped import Groups
+from plait.kernels.matmul import Postponed
 from plait.models.layers.context import BuildContext, Stream
 from plait.models.layers.linear import CopiedLinear, ExpertLinear
 from plait.models.layers.mlp import Mlp, MlpSpec
 from plait.models.layers.recompute import forgettable
 from plait.models.layers.router import Router, RouterSpec
-from plait.models.layers.sublayer import Sublayer
+from plait.models.layers.sublayer import Kept, Sublayer
 from plait.parallel.experts import through_experts
 from plait.parallel.sharding import Split
 
@@ -30,6 +32,17 @@ class MoeSpec:
         shared = self.shared.flops(hidden_size, length) if self.shared else 0
         return routing + shared + self.router.top_k * self.expert.flops(hidden_size, length)
 
+    def kept(self, hidden_size: int) -> Kept:
+        routed, top_k = self.expert.kept(hidden_size), self.router.top_k
+        shared = self.shared.kept(hidden_size) if self.shared else Kept(0, 0)
+        always = top_k * (routed.always + hidden_size) + shared.always + self.router.experts
+        return Kept(
+            always + hidden_size * self.shared_is_gated,
+            top_k * routed.for_output + shared.for_output,
+            is_cheap=True,
+            passing=top_k * (routed.passing + 3 * hidden_size),
+        )
+
     def objection_to_tp(self, tp: int) -> str | None:
         return self.shared.objection_to_tp(tp) if self.shared else None
 
@@ -44,6 +57,7 @@ class Experts(nn.Module):
     def __init__(self, spec: MoeSpec, context: BuildContext) -> None:
         super().__init__()
         self.spec, self.recompute = spec.expert, context.options.recompute_activations
+        self._activate = partial(spec.expert.activate, context.options.compiles)
         count, rank = spec.router.experts // context.ep.size, context.ep.rank
         mine = Split(spec.router.experts, rank * count, (rank + 1) * count)
         hidden, width = context.hidden_size, spec.expert.width
@@ -54,15 +68,14 @@ class Experts(nn.Module):
     def forward(self, rows: Tensor, weights: Tensor, counts: Tensor, stream: Stream) -> Tensor:
         groups = Groups(counts)
         gate, up = self.gate(rows, groups, stream), self.up(rows, groups, stream)
+        # Weighted before the last product, whose output then need not be kept.
         with forgettable(self.recompute, self._activate, gate, up, weights) as activated:
             return self.down(activated, groups, stream)
 
-    def _activate(self, gate: Tensor, up: Tensor, weights: Tensor) -> Tensor:
-        # Weighted before the last product, whose output then need not be kept.
-        return self.spec.activate(gate, up) * weights[:, None].to(gate.dtype)
-
 
 class Moe(Sublayer):
+    enters_at_once = False
+
     def __init__(self, spec: MoeSpec, context: BuildContext, layer: int) -> None:
         super().__init__(context)
         self.spec = spec
@@ -71,10 +84,10 @@ class Moe(Sublayer):
         if spec.shared is not None:
             self.shared = Mlp(spec.shared, context)
         if spec.shared_is_gated:
-            partial = context.tp.sequence_parallel
-            self.shared_gate = CopiedLinear(context, context.hidden_size, 1, partial=partial)
+            is_partial = context.tp.sequence_parallel
+            self.shared_gate = CopiedLinear(context, context.hidden_size, 1, partial=is_partial)
 
-    def enter(self, x: Tensor) -> Tensor:
+    def enter(self, x: Tensor, overlapped: Postponed | None = None) -> Tensor:
         return x
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:

@@ -1,22 +1,36 @@
 """The two halves of a decoder layer, the mixer and the MLP, have this form."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 from torch import Tensor, nn
 
+from plait.kernels.matmul import Postponed
 from plait.models.layers.context import BuildContext
 
 
 class Sublayer(nn.Module):
     """`forward(enter(x), stream)` gives an update to the residual stream `x`, once normalised."""
 
+    enters_at_once = True  # `enter` is where its TP ranks sum the input's gradient
+
     def __init__(self, context: BuildContext) -> None:
         super().__init__()
         self.context = context
 
-    def enter(self, x: Tensor) -> Tensor:
+    def enter(self, x: Tensor, overlapped: Postponed | None = None) -> Tensor:
         """A step of its own, so that selective recomputation need not keep the result."""
-        return self.context.tp.enter(x)
+        return self.context.tp.enter(x, overlapped)
+
+
+@dataclass(frozen=True)
+class Kept:
+    """The numbers that a token leaves for the backward pass, its input aside, over all TP ranks."""
+
+    always: float
+    for_output: float  # the last product's input, if that matrix learns
+    is_cheap: bool = False  # selective recomputation drops `for_output`
+    passing: float = 0  # while the layer's own backward pass runs
 
 
 class SublayerSpec(Protocol):
@@ -24,6 +38,8 @@ class SublayerSpec(Protocol):
 
     def flops(self, hidden_size: int, length: int) -> float:
         """Of one document's forward pass."""
+
+    def kept(self, hidden_size: int) -> Kept: ...
 
     def objection_to_tp(self, tp: int) -> str | None: ...
 

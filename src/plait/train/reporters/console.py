@@ -118,6 +118,7 @@ class _Lines(_Events):
             f"grad_norm {_number(record['grad_norm'], '.3g')}",
             f"lr {record['learning_rate']:.3g}",
             f"{record['tokens_per_second']:,.0f} tokens/s",
+            f"{record['tflops']:.3g} TFLOP/s ({record['mfu']:.0%})",
             f"{record['peak_memory_gib']:.2f} GiB",
         ]
         if total:

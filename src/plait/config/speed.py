@@ -1,0 +1,41 @@
+"""Flags that trade among speed, memory and precision, and that measure them."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Literal
+
+from plait.config.base import Settings, setting
+
+_speed = partial(setting, defines_run=False)
+
+
+class SpeedSettings(Settings):
+    topic = "speed and memory"
+
+    layout: Literal["manual", "auto"] = _speed(
+        "manual", "auto sets the layout flags that you leave out, as `plait plan` would"
+    )
+    gpu_memory: float | None = _speed(
+        None, "GiB that each rank may use; unset, what its device has", gt=0
+    )
+    compile: bool | None = _speed(
+        None, "compile the steps between matrix products; unset, on a GPU with a compiler"
+    )
+    fp8_format: Literal["e4m3", "hybrid"] | None = setting(
+        None, "run the dense layers' products in FP8; hybrid keeps gradients in e5m2"
+    )
+    optimizer_cpu_offload: bool = _speed(False, "keep Adam's or SGD's state in host memory")
+    tp_comm_overlap: bool = _speed(False, "compute weight gradients while TP ranks communicate")
+    profile: bool = _speed(False, "trace the second step, and print its time by part")
+    peak_tflops: float | None = _speed(
+        None, "a rank's peak, for the logged share of it; unset, known or measured", gt=0
+    )
+
+    def notices(self) -> Iterator[str]:
+        yield from super().notices()
+        if not self.tp_comm_overlap:
+            return
+        if getattr(self, "tensor_model_parallel_size", 1) == 1 and self.layout == "manual":
+            yield "--tp_comm_overlap has no effect without --tensor_model_parallel_size."
+        elif getattr(self, "pipeline_schedule", None) == "zero_bubble":
+            yield "--tp_comm_overlap has no effect with zero_bubble, which takes the same work."

@@ -1,0 +1,86 @@
+"""What this rank's device has and can do."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from plait.config import Config
+from plait.errors import UserError
+from plait.kernels.compiling import has_compiler
+from plait.kernels.matmul import product
+
+# NVIDIA's dense 16-bit TFLOP/s, by words of the device's name. The first match counts.
+_PEAKS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "H800": 989,
+    "B200": 2250,
+    "A100": 312,
+    "A800": 312,
+    "L40S": 362,
+}
+_LONG_PRODUCT_SECONDS = 0.01
+
+
+def compiles(config: Config, device: torch.device) -> bool:
+    if config.compile is None:
+        return device.type == "cuda" and has_compiler(device)
+    return config.compile
+
+
+def check(config: Config, device: torch.device) -> None:
+    if config.compile and not has_compiler(device):
+        needs = "g++" if device.type == "cpu" else "triton, gcc and an Ampere or newer GPU"
+        raise UserError(f"--compile true needs {needs}. Install what is missing, or leave it out.")
+    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
+    if config.fp8_format and is_old:
+        raise UserError("--fp8_format needs an Ada, Hopper or newer GPU. Leave the flag out.")
+
+
+def notes(config: Config, device: torch.device) -> Iterator[str]:
+    if device.type == "cpu" and config.optimizer_cpu_offload:
+        yield "--optimizer_cpu_offload saves no memory on a CPU"
+    if device.type == "cpu" and config.fp8_format:
+        yield "a CPU only imitates FP8's rounding, and is slower for it"
+    if device.type == "cuda" and config.compile is None and not has_compiler(device):
+        yield "compiled steps would be faster, and need triton, gcc and an Ampere or newer GPU"
+
+
+def memory_bytes(device: torch.device, ranks_here: int) -> int:
+    """A GPU's, or this rank's share of the machine's."""
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):  # a container may have less
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return total // ranks_here
+
+
+@cache
+def peak_tflops(device: torch.device, dtype: torch.dtype) -> float:
+    """The maker's figure, or else the best rate of square products."""
+    if device.type == "cuda" and dtype != torch.float32:
+        name = torch.cuda.get_device_name(device)
+        if known := next((peak for words, peak in _PEAKS.items() if words in name), None):
+            return known
+    size, best, seconds = 128, 0.0, 0.0
+    while seconds < _LONG_PRODUCT_SECONDS and size < 8192:
+        size *= 2
+        matrix = torch.ones(size, size, dtype=dtype, device=device)
+        seconds = min(_seconds_to_square(matrix) for _ in range(3))
+        best = max(best, 2 * size**3 / seconds / 1e12)
+    return best
+
+
+def _seconds_to_square(matrix: torch.Tensor) -> float:
+    start = time.perf_counter()
+    product(matrix, matrix)[0, 0].item()  # waits for the device
+    return time.perf_counter() - start

@@ -1,0 +1,1 @@
+"""Estimates of a layout's memory and time, from a model's config alone."""

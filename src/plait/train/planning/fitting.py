@@ -1,0 +1,103 @@
+"""Plans for the run that is about to start, and explains it when memory runs out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from plait.config import Config
+from plait.data import Data
+from plait.data.packing import lengths_of
+from plait.errors import PlaitError
+from plait.models.blueprint import Blueprint
+from plait.parallel.world import World
+from plait.train import devices
+from plait.train.placement import Placement
+from plait.train.planning.job import Job, Machine
+from plait.train.planning.memory import GIB, estimate_memory
+from plait.train.planning.search import find_options
+
+
+def job_here(
+    world: World, config: Config, blueprint: Blueprint, dtype: torch.dtype, data: Data | None
+) -> Job:
+    """The same on every rank."""
+    ranks_here = max(world.gather(world.local_rank)) + 1
+    memory = min(world.gather(devices.memory_bytes(world.device, ranks_here)))
+    memory_allowed = config.gpu_memory * GIB if config.gpu_memory else memory
+    machine = Machine(world.device.type, world.size, ranks_here, memory_allowed, dtype.itemsize)
+    sets = [account.samples for account in data.training if account.samples] if data else []
+    if data is None or not sets:
+        return job_without_data(config, blueprint, machine)
+    lengths = np.concatenate([lengths_of(samples.pieces) for samples in sets])
+    longest = max(int(lengths.max()), data.max_length * config.streaming)
+    typical = float(lengths.sum()) / sum(map(len, sets))
+    return Job(blueprint, machine, longest, typical, _has_reference(config, blueprint))
+
+
+def job_without_data(config: Config, blueprint: Blueprint, machine: Machine) -> Job:
+    """Every document is as long as it may be."""
+    length = config.max_length or min(2048, blueprint.spec.max_positions)
+    tokens = length * (2 if config.task in ("dpo", "reward") else 1)
+    return Job(blueprint, machine, tokens, tokens, _has_reference(config, blueprint))
+
+
+def _has_reference(config: Config, blueprint: Blueprint) -> bool:
+    is_adapter_alone = blueprint.lora is not None and not blueprint.lora.saved
+    return config.task == "dpo" and (config.ref_model is not None or not is_adapter_alone)
+
+
+def choose_layout(job: Job, config: Config) -> tuple[Config, str]:
+    """With a line for the user."""
+    best = find_options(job, config)[0]
+    return config.replace(**best.settings), f"--layout auto chose {best.flags or 'the defaults'}"
+
+
+def describe_fit(job: Job, config: Config, placement: Placement) -> str:
+    needed, available = estimate_memory(job, config, placement).total, job.machine.memory
+    line = f"about {needed / GIB:.2f} of a rank's {available / GIB:.1f} GiB"
+    if needed <= available:
+        return f"needs {line}"
+    return (
+        f"WARNING: this may not fit, since it needs {line}. {_remedies(config, job.machine.device)}"
+    )
+
+
+@contextmanager
+def explaining_exhaustion(config: Config, device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        cause: BaseException | None = error
+        while cause is not None and not _is_exhaustion(cause):  # torch's pipeline wraps errors
+            cause = cause.__cause__
+        if cause is None:
+            raise
+        detail = " ".join(str(cause).split())[:200]
+        raise PlaitError(f"Out of memory. {_remedies(config, device.type)}\n{detail}") from None
+
+
+def _is_exhaustion(error: BaseException) -> bool:
+    is_typed = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_typed or "can't allocate memory" in str(error)
+
+
+def _remedies(config: Config, device: str) -> str:
+    """Those that the run does not use yet."""
+    is_split = config.tensor_model_parallel_size > 1
+    strategy = config.data_parallel_sharding_strategy
+    trains_tower = not (config.freezes("vit") or config.vit_gradient_checkpointing)
+    remedies = {
+        "a lower --micro_batch_size": (config.micro_batch_size or 1) > 1,
+        "a lower --micro_batch_tokens": config.micro_batch_size is None,
+        "--recompute_granularity full": config.recompute_granularity != "full",
+        "--vit_gradient_checkpointing true": trains_tower,
+        "--sequence_parallel true": is_split and not config.sequence_parallel,
+        "--data_parallel_sharding_strategy optim_grads_params": strategy != "optim_grads_params",
+        "--optimizer_cpu_offload true": device == "cuda" and not config.optimizer_cpu_offload,
+        "--tuner_type lora": config.tuner_type == "full",
+        "a lower --max_length": True,
+    }
+    helpful = ", ".join(flag for flag, helps in remedies.items() if helps)
+    return f"These would help: {helpful}. `plait plan` lists the layouts that fit."
