@@ -65,6 +65,14 @@ def test_example_configs_parse(path):
     assert all((ROOT / name).exists() for name in config.dataset)
 
 
+def test_the_vision_pages_smoke_run_learns_to_see(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    Path("examples").symlink_to(ROOT / "examples")
+    for command in commands("docs/vision.md")[:2]:
+        assert main(command) == 0
+    assert capsys.readouterr().out.endswith("\nBlue.\n")
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())

@@ -59,7 +59,7 @@ def test_flags_without_effect_get_a_notice():
         ("--model m --train_iters 2 --num_train_epochs 1", "not both"),
         ("--model m --lr 1e-6 --min_lr 1e-5", "is above --lr"),
         ("--model m --target_regex (", "--target_regex \\(: missing"),
-        ("--model m --fp8_format hybrid", "--fp8_format hybrid is not supported"),
+        ("--model m --fp4_format e2m1", "--fp4_format e2m1 is not supported"),
         ("--model m --virtual_pipeline_model_parallel_size 2", "needs --pipeline_model_parallel"),
         ("absent.yaml", "absent.yaml: cannot read"),
     ],

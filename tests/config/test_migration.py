@@ -107,13 +107,13 @@ def test_a_command_of_version_3_is_translated():
 def test_every_obstacle_is_named_at_once():
     with pytest.raises(UserError) as caught:
         read(
-            "--model m --fp8_format hybrid --no_such_flag a b --expert_tensor_parallel_size 2 "
+            "--model m --fp4_format e2m1 --no_such_flag a b --expert_tensor_parallel_size 2 "
             "--model_name Ada 'Ada Bot' --bf16 true --fp16 true --ddp_timeout long "
             "--report_to swanlab --moe_grouped_gemm true --hub_token secret"
         )
     named = [re.search(r"--(\w+)", line)[1] for line in str(caught.value).splitlines()]
     assert sorted(named) == [
-        *("ddp_timeout", "expert_tensor_parallel_size", "fp16", "fp8_format", "hub_token"),
+        *("ddp_timeout", "expert_tensor_parallel_size", "fp16", "fp4_format", "hub_token"),
         *("model_name", "no_such_flag", "report_to"),
     ]
     assert "secret" not in str(caught.value)
@@ -121,7 +121,7 @@ def test_every_obstacle_is_named_at_once():
 
 def test_a_flag_beats_the_file_under_either_name(tmp_path):
     path = tmp_path / "run.yaml"
-    path.write_text("model: m\nsave_steps: 3\nlog_interval: 4\nbf16: true\nfp8_format: null\n")
+    path.write_text("model: m\nsave_steps: 3\nlog_interval: 4\nbf16: true\nfp4_format: null\n")
     config, _ = read(f"{path} --save_interval 5 --logging_steps 6")
     assert (config.save_steps, config.logging_steps, config.torch_dtype) == (5, 6, "bfloat16")
 
@@ -129,14 +129,14 @@ def test_a_flag_beats_the_file_under_either_name(tmp_path):
 def test_a_real_flag_wins_over_the_tables():
     class More(Settings):
         topic = "more"
-        fp8_format: str = ""
+        fp4_format: str = ""
         save: str = ""
 
     class Wider(More, Config):
         pass
 
-    config, notices = read("--model m --fp8_format hybrid --save x", Wider)
-    assert (config.fp8_format, config.save, config.output_dir) == ("hybrid", "x", "output")
+    config, notices = read("--model m --fp4_format e2m1 --save x", Wider)
+    assert (config.fp4_format, config.save, config.output_dir) == ("e2m1", "x", "output")
     assert notices == []
 
 

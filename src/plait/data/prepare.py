@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -115,6 +116,9 @@ class Data:
         for flag in ("max_pixels", "vision_root"):
             if getattr(config, flag) is not None and not any(tally.media for tally in tallies):
                 yield f"--{flag} has no effect, since the data holds no images."
+        if config.max_pixels is None and any(tally.media for tally in tallies):
+            for name in filter(os.environ.get, ("MAX_PIXELS", "IMAGE_MAX_TOKEN_NUM")):
+                yield f"ms-swift's ${name} is not read. Give --max_pixels."
         if config.stage == "pt" and not config.packing and self._has_short_windows():
             yield "most documents are shorter than --max_length. --packing true fills every window."
         texts = all(tally.formats.keys() <= {"text", "retrieval"} for tally in tallies)
