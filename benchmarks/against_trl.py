@@ -3,7 +3,7 @@
     python benchmarks/against_trl.py ROWS.jsonl [--tuner lora] [--peers best defaults]
 
 Rows have `instruction`, `input` and `output`. Each run is a process of its own, in fp32. Its first
-step warms up, and is not timed.
+step warms up, and is not timed. Matrix products alone are timed before and after Plait's.
 """
 
 import argparse
@@ -38,6 +38,22 @@ def conversations(options):
         ]
 
 
+def product_rate(size=1536, seconds=3):
+    """TFLOP/s that square fp32 products sustain, in the library that Plait picks here."""
+    import torch
+
+    from plait.kernels.matmul import product
+    from plait.parallel.world import choose_device
+
+    matrix = torch.randn(size, size, device=choose_device())
+    product(matrix, matrix)
+    start, count = time.perf_counter(), 0
+    while time.perf_counter() - start < seconds:
+        product(matrix, matrix)[0, 0].item()
+        count += 1
+    return 2 * size**3 * count / (time.perf_counter() - start) / 1e12
+
+
 def run_plait(options, folder):
     from plait import Config, Trainer
 
@@ -58,12 +74,18 @@ def run_plait(options, folder):
         dataset_shuffle=False,
         train_dataloader_shuffle=False,
         logging_steps=1,
+        no_save_optim=True,
     )
+    rates = [product_rate()]
     Trainer(config).train()
+    rates.append(product_rate())
     log = [json.loads(line) for line in (folder / "logging.jsonl").read_text().splitlines()]
+    seconds = sum(line["step_time"] for line in log[1:])
     return {
         "tokens": sum(line["tokens"] for line in log[1:]),
-        "seconds": sum(line["step_time"] for line in log[1:]),
+        "seconds": seconds,
+        "tflops": sum(line["tflops"] * line["step_time"] for line in log[1:]) / seconds,
+        "product_tflops": statistics.mean(rates),
         "gib": log[-1]["peak_memory_gib"],
         "first_loss": log[0]["loss"],
     }
@@ -151,6 +173,12 @@ def compare(options):
             )
             if result["tokens"] != rounds[-1]["plait"]["tokens"]:
                 sys.exit("The programs did not train on the same tokens.")
+    ours = [results["plait"] for results in rounds]
+    rate = statistics.median(result["product_tflops"] for result in ours)
+    share = statistics.median(result["tflops"] / result["product_tflops"] for result in ours)
+    print(
+        f"Plait's useful operations, median: {share:.0%} of the products' {rate * 1e3:.0f} GFLOP/s"
+    )
     for peer in options.peers:
         speed, memory = (
             statistics.median(results["plait"][key] / results[peer][key] for results in rounds)

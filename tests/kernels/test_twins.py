@@ -156,6 +156,16 @@ def test_cuda_grouped_linear_with_idle_experts():
     )
 
 
+@pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
+def test_weight_gradients_add_up_in_place(monkeypatch, onednn):
+    monkeypatch.setattr(matmul, "_suits_onednn", lambda *_: onednn)
+    inputs, weight = randn((5, 8), (3, 8))
+    weight.requires_grad_()
+    for _ in range(3):
+        matmul.linear(inputs, weight).sum().backward()
+    torch.testing.assert_close(weight.grad, 3 * inputs.sum(0).expand(3, 8))
+
+
 def test_postponed_weight_gradients_add_up():
     inputs, weight = randn((5, 8), (3, 8))
     weight.requires_grad_()

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait.kernels.compiling import run_compiled
-from plait.kernels.matmul import product, weight_gradient
+from plait.kernels.matmul import add_weight_gradient, product
 
 # Joins the rows (log-sum-exp, target's logit, largest logit) over ranks that share a vocabulary.
 JoinVocabulary = Callable[[Tensor], Tensor]
@@ -161,8 +161,7 @@ def _by_chunks(
         if hidden_grad is not None:
             hidden_grad[rows] = product(grad, head.t())
         if needs_head:
-            part = weight_gradient(grad, hidden[rows])
-            head_grad = part.float() if head_grad is None else head_grad.add_(part)
+            head_grad = add_weight_gradient(head_grad, grad, hidden[rows])
 
     # Without a target the head still gets a gradient, since other ranks wait for one.
     if needs_head and head_grad is None:

@@ -20,10 +20,11 @@ _ONEDNN_MIN_WORK = 1 << 24
 
 @cache
 def _onednn_beats_blas() -> bool:
-    """PyTorch's BLAS is MKL, which leaves half of an AMD processor's fp32 rate unused."""
+    """PyTorch's BLAS is MKL, which does not use an AMD processor's AVX-512."""
     cpuinfo = Path("/proc/cpuinfo")
     return (
         torch.backends.mkldnn.is_available()
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
         and cpuinfo.exists()
         and "AuthenticAMD" in cpuinfo.read_text()
     )
@@ -66,6 +67,15 @@ def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
     return output_grad.t() @ inputs
 
 
+def add_weight_gradient(total: Tensor | None, output_grad: Tensor, inputs: Tensor) -> Tensor:
+    """Into `total` if there is one, and where possible within the product itself."""
+    if total is None:
+        return weight_gradient(output_grad, inputs).float()
+    if total.dtype != inputs.dtype or _suits_onednn(inputs, output_grad.shape[1]):
+        return total.add_(weight_gradient(output_grad, inputs))
+    return total.addmm_(output_grad.t(), inputs)
+
+
 def plain_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(inputs, weight, bias)
 
@@ -95,9 +105,14 @@ def linear(
     """
     if fp8 is not None and fp8.suits(weight) and len(inputs):
         return _Linear.apply(inputs, weight, bias, postponed, fp8)
-    if postponed is None and not _suits_onednn(inputs, len(weight)):
+    if postponed is None and not (_adds_in_place(weight) or _suits_onednn(inputs, len(weight))):
         return F.linear(inputs, weight, bias)
     return _Linear.apply(inputs, weight, bias, postponed, _Products())
+
+
+def _adds_in_place(weight: Tensor) -> bool:
+    """Whether a later micro-batch's product can add to the gradient of the earlier ones."""
+    return weight.is_leaf and weight.requires_grad and weight.dtype == torch.float32
 
 
 class _Linear(torch.autograd.Function):
@@ -121,6 +136,13 @@ class _Linear(torch.autograd.Function):
         needs_inputs, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         if needs_weight and ctx.postponed is not None:
             ctx.postponed.append(partial(_accumulate, parameter, products, grad, inputs))
+            needs_weight = False
+        elif (
+            _adds_in_place(parameter)
+            and parameter.grad is not None
+            and isinstance(products, _Products)
+        ):
+            add_weight_gradient(parameter.grad, grad, inputs)
             needs_weight = False
         return (
             products.input_gradient(grad, weight) if needs_inputs else None,

@@ -22,7 +22,7 @@ from plait.parallel.collate import collate
 from plait.parallel.mesh import Mesh
 from plait.parallel.store import ParameterStore
 
-DEFAULT_MICROBATCH_TOKENS = {"cpu": 1024, "cuda": 4096}
+DEFAULT_MICROBATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 @dataclass(frozen=True)
