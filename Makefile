@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALLED := $(VENV)/.installed
+# Tiny models keep one core busy, so tests run side by side.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-all lint bench
 
@@ -16,10 +18,10 @@ demo: $(INSTALLED)
 	PATH="$(abspath $(BIN)):$$PATH" sh examples/demo/run.sh
 
 test: $(INSTALLED)
-	$(BIN)/pytest
+	$(PYTEST)
 
 test-all: $(INSTALLED)
-	$(BIN)/pytest -m ''
+	$(PYTEST) -m ''
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

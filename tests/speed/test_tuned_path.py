@@ -79,6 +79,18 @@ def test_warming_up_leaves_no_trace(run, tmp_path, graphs):
         assert curve(tmp_path / "compiled", field) == pytest.approx(expected, rel=1e-5)
 
 
+def gradients_after(world, model, warms_up):
+    engine = make_engine(model, world, pipeline_model_parallel_size=2, mtp_num_layers=1)
+    if warms_up:
+        engine.warm_up(random_samples(1), objective_of(engine))
+    return loss_and_gradients(engine, random_samples(0))[1]
+
+
+def test_nor_does_it_on_a_sharded_pipeline(tiny):
+    results = (start_ranks(gradients_after, 4, tiny("llama"), on)[0] for on in (True, False))
+    assert_tensors_match(*results, tolerance=0)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.1)])
 def test_the_real_compiler_agrees(tiny, dtype, tolerance):

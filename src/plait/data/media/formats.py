@@ -44,7 +44,10 @@ class MediaFormat(ABC):
         settings = [
             path.read_bytes() for path in sorted(self._folder.glob("*processor_config.json"))
         ]
-        return [self._config.vision_config, self.placeholders, self._max_pixels, settings]
+        names = ("patch_size", "temporal_patch_size", "spatial_merge_size", "scale_factor")
+        parts = (self._config, self._config.vision_config)
+        sizes = [getattr(part, name, None) for part in parts for name in names]
+        return [sizes, self.placeholders, self._max_pixels, settings]
 
     @cached_property
     def _processor(self) -> Any:
