@@ -72,7 +72,9 @@ def peak_tflops(device: torch.device, dtype: torch.dtype) -> float:
         if known := next((peak for words, peak in _PEAKS.items() if words in name), None):
             return known
     size, best, seconds = 128, 0.0, 0.0
-    while seconds < _LONG_PRODUCT_SECONDS and size < 8192:
+    # On a busy machine a small product mostly waits for its threads. A CPU's 16-bit ones are slow.
+    least = 1024 if dtype == torch.float32 else 256
+    while size < least or (seconds < _LONG_PRODUCT_SECONDS and size < 8192):
         size *= 2
         matrix = torch.ones(size, size, dtype=dtype, device=device)
         seconds = min(_seconds_to_square(matrix) for _ in range(3))
