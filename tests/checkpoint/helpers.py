@@ -8,7 +8,7 @@ from plait.checkpoint.folders import list_checkpoints
 from plait.train.engine import Engine
 from tests.support.runs import read_log, read_weights
 
-_TIMINGS = ("step_time", "tokens_per_second", "peak_memory_gib")
+_TIMINGS = ("step_time", "tokens_per_second", "tflops", "mfu", "peak_memory_gib")
 
 
 def after_step(monkeypatch, step, action):
