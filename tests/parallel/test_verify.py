@@ -58,7 +58,12 @@ def test_a_missing_reduction_fails(run, monkeypatch, reduction, layout, tensor):
 
 @pytest.mark.hub
 @pytest.mark.parametrize(
-    "layout", [{"tensor_model_parallel_size": 3}, PP2, {"context_parallel_size": 2}]
+    "layout",
+    [
+        {"tensor_model_parallel_size": 3},
+        pytest.param(PP2, marks=pytest.mark.slow),
+        pytest.param({"context_parallel_size": 2}, marks=pytest.mark.slow),
+    ],
 )
 def test_the_real_smollm2(run, layout):
     run |= {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "global_batch_size": 3}

@@ -15,7 +15,7 @@ from plait.parallel.layout import Layout
 from plait.train.engine import Engine
 from plait.train.planning.job import Job, Machine
 from plait.train.planning.memory import estimate_memory
-from tests.support.runs import curve, plait
+from tests.support.runs import curve, in_subprocess, plait
 from tests.support.steps import OBJECTIVE, example_of, make_engine
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
@@ -88,11 +88,10 @@ def test_the_estimate_counts_what_autograd_keeps(tiny, variant, tuner):
     )
 
 
-def test_auto_takes_a_layout_that_fits_and_gives_the_same_run(run, tmp_path, capfd):
+def test_auto_takes_a_layout_that_fits_and_gives_the_same_run(run, tmp_path):
     assert plait("sft", **run) == 0
     auto = run | {"output_dir": tmp_path / "auto", "nproc_per_node": 2, "layout": "auto"}
-    assert plait("sft", **auto, gpu_memory=0.01) == 0
-    output = capfd.readouterr().out
+    output = in_subprocess("sft", **auto, gpu_memory=0.01).stdout
     assert "WARNING: this may not fit" in output and "--layout auto chose" in output
     chosen = json.loads((tmp_path / "auto/args.json").read_text())
     assert chosen["recompute_granularity"] == "full"
@@ -109,6 +108,7 @@ def test_running_out_of_memory_names_the_flags_that_would_help(run, monkeypatch,
     assert "--recompute_granularity" not in error
 
 
+@pytest.mark.slow
 def test_a_rank_of_a_70b_model_on_512_builds_and_steps():
     line = [sys.executable, BENCHMARKS / "dry_run.py"]
     result = json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout)

@@ -164,7 +164,7 @@ def roughen(model):
     for name, parameter in model.named_parameters():
         parameter.add_(torch.randn_like(parameter), alpha=0.1)
         if name.endswith("A_log"):
-            parameter.copy_(torch.linspace(-4, 0, len(parameter)))
+            parameter.copy_(torch.linspace(-4, -2, len(parameter)))
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(std=0.05)

@@ -45,7 +45,7 @@ def test_the_same_command_continues_bit_for_bit(run, val_file, flags):
     assert not list(folder.glob(".*.partial"))
 
 
-@pytest.mark.parametrize("tuner", ["full", "lora"])
+@pytest.mark.parametrize("tuner", ["full", pytest.param("lora", marks=pytest.mark.slow)])
 def test_each_layout_continues_from_the_one_before(run, val_file, tmp_path, tuner):
     run |= {"tuner_type": tuner, "val_dataset": val_file, "save_steps": 2, "lr_decay_iters": 10}
     assert plait("sft", **run | {"train_iters": 10}) == 0
