@@ -12,26 +12,27 @@ from pathlib import Path
 
 from synthetic import random_tokens, read_log, write_model, write_rows
 
-SMALL = {"num_hidden_layers": 8, "vocab_size": 32000}
+SMALL = {"num_hidden_layers": 16, "hidden_size": 256, "vocab_size": 8000}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 2}
 MODELS = {
-    "dense": ("llama-1b", SMALL | {"hidden_size": 512, "intermediate_size": 2048}),
+    "dense": ("llama-1b", SMALL | {"intermediate_size": 1024}),
     "wide": ("llama-1b", {"num_hidden_layers": 2, "vocab_size": 16000}),
-    "experts": ("granite-moe-1b", SMALL | {"hidden_size": 512, "intermediate_size": 128}),
+    "experts": ("granite-moe-1b", SMALL | {"intermediate_size": 64}),
 }
 TWO = "--nproc_per_node 2"
 RUNS = [
     ("dense", 512, ""),
-    ("dense", 4096, ""),
+    ("dense", 2048, ""),
     ("dense", 2048, "--tuner_type lora"),
     ("dense", 2048, "--recompute_granularity selective"),
-    ("dense", 4096, "--recompute_granularity full"),
+    ("dense", 2048, "--recompute_granularity full"),
     ("dense", 2048, f"{TWO} --tensor_model_parallel_size 2 --sequence_parallel true"),
     ("dense", 2048, f"{TWO} --context_parallel_size 2"),
     ("dense", 1024, f"{TWO} --pipeline_model_parallel_size 2"),
-    ("wide", 256, "--micro_batch_size 1"),
-    ("wide", 1024, "--tuner_type lora"),
-    ("wide", 256, f"{TWO} --micro_batch_size 1 --global_batch_size 4"),
-    ("wide", 256, f"{TWO} --data_parallel_sharding_strategy optim_grads_params"),
+    ("wide", 64, "--micro_batch_size 1"),
+    ("wide", 256, "--tuner_type lora"),
+    ("wide", 64, f"{TWO} --micro_batch_size 1 --global_batch_size 4"),
+    ("wide", 64, f"{TWO} --data_parallel_sharding_strategy optim_grads_params"),
     ("experts", 1024, ""),
     ("experts", 1024, f"{TWO} --expert_model_parallel_size 2"),
 ]
@@ -41,7 +42,7 @@ def measure(folder, model, length, flags):
     shape, changes = MODELS[model]
     config = write_model(folder / "model", shape, **changes)
     rows = write_rows(folder / "rows.jsonl", random_tokens(8, length, config["vocab_size"]))
-    flags = f"--max_length {length} --global_batch_size 2 --train_iters 2 {flags}".split()
+    flags = f"--max_length {length} --global_batch_size 2 --train_iters 1 {flags}".split()
     flags += ["--model", folder / "model", "--dataset", rows, "--output_dir", folder / "run"]
 
     line = [sys.executable, "-m", "plait", "sft", *flags, "--no_save_optim", "true"]

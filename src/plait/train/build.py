@@ -39,6 +39,7 @@ class Setup:
     dtype: torch.dtype
     reference: ModelSource | None  # DPO's, where the model cannot serve without its adapter
     notes: tuple[str, ...]  # for the user
+    microbatch_tokens: int  # the most that training expects
 
     def objective(self, users: TokenObjective | None = None) -> Objective:
         sources = max(len(self.data.names), len(self.data.val_names)) if self.data else 1
@@ -68,24 +69,26 @@ def prepare(
     data = _open_data(world, source, tokenizer, config, today) if has_data else None
     source = tasks.with_head(source, config, data, tokenizer.pad_token_id)
     notes: list[str] = []
+    tokens = 0
     if isinstance(config, Config):
         source, config = choose_tuner(source, config)
-        config, notes = _fit(world, config, source.blueprint, dtype, data)
+        config, notes, tokens = _fit(world, config, source.blueprint, dtype, data)
     placement = Placement.of(config, source.blueprint.spec, world.size)
     reference = _reference(world, source, config) if config.task == "dpo" else None
-    return Setup(config, source, tokenizer, data, placement, dtype, reference, tuple(notes))
+    return Setup(config, source, tokenizer, data, placement, dtype, reference, tuple(notes), tokens)
 
 
 def _fit(
     world: World, config: Config, blueprint: Blueprint, dtype: torch.dtype, data: Data | None
-) -> tuple[Config, list[str]]:
+) -> tuple[Config, list[str], int]:
     job = fitting.job_here(world, config, blueprint, dtype, data)
     notes = list(devices.notes(config, world.device))
     if config.layout == "auto":
         config, choice = fitting.choose_layout(job, config)
         notes.append(choice)
     placement = Placement.of(config, blueprint.spec, world.size)
-    return config, [*notes, fitting.describe_fit(job, config, placement)]
+    notes.append(fitting.describe_fit(job, config, placement))
+    return config, notes, job.microbatches(config, placement.layout).tokens
 
 
 def open_tokenizer(source: ModelSource, settings: ModelSettings) -> Any:

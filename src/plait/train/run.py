@@ -19,7 +19,7 @@ from plait.optim.schedule import Schedule
 from plait.parallel.world import World
 from plait.terminal import note, say
 from plait.train import build, reporters, resuming, stopping, tasks
-from plait.train.allocator import keep_freed_memory
+from plait.train.allocator import tune_allocator
 from plait.train.best import check_metric
 from plait.train.callbacks import Callback, Hooks
 from plait.train.loop import Loop
@@ -103,7 +103,7 @@ def _train(
             say(f"The run is already complete: {checkpoint}")
         return checkpoint
 
-    keep_freed_memory(world.device)
+    tune_allocator(world.device, setup.microbatch_tokens)
     engine = build.training_engine(world, source.blueprint, placement, config, schedule)
     assert engine.optimizer is not None
     if checkpoint is None:

@@ -22,7 +22,7 @@ from plait.optim.schedule import Schedule
 from plait.parallel.sharding import FirstOf
 from plait.parallel.world import World
 from plait.train import build, gathering
-from plait.train.allocator import keep_freed_memory
+from plait.train.allocator import tune_allocator
 from plait.train.engine import Engine
 from plait.train.metrics import means_of
 
@@ -151,7 +151,7 @@ def open_session(world: World, config: Config, objective: TokenObjective | None)
     setup = build.prepare(world, source, config, world.broadcast(datetime.date.today()))
     steps = setup.data.total_steps if setup.data else config.train_iters
     schedule = Schedule.of(setup.config, steps)
-    keep_freed_memory(world.device)
+    tune_allocator(world.device, setup.microbatch_tokens)
     blueprint = setup.source.blueprint
     engine = build.training_engine(world, blueprint, setup.placement, setup.config, schedule)
     engine.store.load(setup.source.weights(config.seed))

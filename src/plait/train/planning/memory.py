@@ -10,14 +10,15 @@ from plait.kernels.cross_entropy import default_chunk_tokens
 from plait.models.blueprint import EMBEDDING, HEAD, MTP
 from plait.models.spec import LayerSpec
 from plait.parallel.stages import Stage
+from plait.train.allocator import LONG_MICROBATCH
 from plait.train.placement import Placement
 from plait.train.planning.job import Job, Kind, holders_of, local_count
 
 GIB = 2**30
 # Python and its libraries; or a GPU's context, NCCL's buffers and the allocator's slack.
 _RUNTIME = {"cpu": 0.45 * GIB, "cuda": 3 * GIB}
-# The host's allocator cannot reuse all that activations of varying sizes have freed.
-_FRAGMENTATION = {"cpu": 1.15, "cuda": 1.0}
+# A heap that keeps freed memory cannot reuse all of it.
+_FRAGMENTATION = 1.3
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ class _Rank:
                     optimizer += count_here * each[2]
             buffers = max(buffers, *map(self._buffers, (*layers[-1:], *rest)), 0)
         device = self._job.machine.device
-        activations = self._activations() * _FRAGMENTATION[device]
+        keeps_heap = device == "cpu" and self._microbatches.tokens < LONG_MICROBATCH
+        activations = self._activations() * (_FRAGMENTATION if keeps_heap else 1)
         other = buffers + max(map(self._head, self._stages)) + _RUNTIME[device]
         if self._microbatches.number == 1:  # gradients appear only as activations go
             activations = max(activations - gradients, 0) if device == "cuda" else activations
