@@ -16,7 +16,7 @@ from plait.train.planning.job import Job, Kind, holders_of, local_count
 
 GIB = 2**30
 # Python and its libraries; or a GPU's context, NCCL's buffers and the allocator's slack.
-_RUNTIME = {"cpu": 0.45 * GIB, "cuda": 3 * GIB}
+_RUNTIME = {"cpu": 0.35 * GIB, "cuda": 3 * GIB}
 # A heap that keeps freed memory cannot reuse all of it.
 _FRAGMENTATION = 1.3
 
@@ -97,7 +97,7 @@ class _Rank:
         is_scattered = self._strategy == "optim_grads_params"
         return sum(
             local_count(kind, count, self._layout)
-            * (8 * kind.is_trained + 2 * self._value * is_scattered)
+            * (6 * kind.is_trained + 2 * self._value * is_scattered)
             for kind, count in shared.items()
         )
 
