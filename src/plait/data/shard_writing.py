@@ -16,7 +16,7 @@ import yaml
 from plait.config.shards import ShardsConfig
 from plait.data.conversation import Conversation
 from plait.data.media import frames
-from plait.data.media.placing import frames_of, locator_for, sources_of
+from plait.data.media.placing import SECONDS_PER_FRAME, frames_of, locator_for, sources_of
 from plait.data.readers.shards import FIELD_MAP, META_FOLDER
 from plait.data.records import BadRow, Record
 from plait.data.rows import checked_renames, read_row
@@ -90,7 +90,9 @@ def _sample(row: Any, record: Record, root: Path, vision_root: str | None) -> Sa
         even = relative + relative[-1:] * (len(relative) % 2)  # as the format demands
         paths[kind].append(relative[0] if kind == "image" else even)
     turns = [{"from": _SPEAKERS[m["role"]], "value": m["content"]} for m in row.messages]
-    intervals = (row.frame_intervals + [0.5] * len(paths["video"]))[: len(paths["video"])]
+    intervals = (row.frame_intervals + [SECONDS_PER_FRAME] * len(paths["video"]))[
+        : len(paths["video"])
+    ]
     return {
         "jpgs": pickle.dumps(paths["image"], protocol=4),
         "videos": pickle.dumps(paths["video"], protocol=4),

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Stamps = dict[str, list[int] | None]
-_SECONDS_PER_FRAME = 0.5
+SECONDS_PER_FRAME = 0.5
 
 
 class Spelt(NamedTuple):
@@ -99,7 +99,7 @@ class Placer:
                 found = frames_of(kind, source, locator)
                 paths = (frame for frame in found if not frame.startswith(frames.EMBEDDED))
                 stamps |= {path: frames.stamp_of(Path(path)) for path in paths}
-                interval = next(intervals, _SECONDS_PER_FRAME) if kind == "video" else 0
+                interval = next(intervals, SECONDS_PER_FRAME) if kind == "video" else 0
                 if kind in self.format.tokens:
                     marks.append(media_mark(kind))
                     spelt.append(self._spell(kind, found, interval, place))

@@ -56,7 +56,7 @@ class Experts(nn.Module):
 
     def __init__(self, spec: MoeSpec, context: BuildContext) -> None:
         super().__init__()
-        self.spec, self.recompute = spec.expert, context.options.recompute_activations
+        self.recompute = context.options.recompute_activations
         self._activate = partial(spec.expert.activate, context.options.compiles)
         count, rank = spec.router.experts // context.ep.size, context.ep.rank
         mine = Split(spec.router.experts, rank * count, (rank + 1) * count)
