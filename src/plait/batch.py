@@ -105,6 +105,16 @@ class MediaShare:
 
 
 @dataclass(frozen=True)
+class Subset:
+    """Some of a rank's tokens, whose results serve for the others too."""
+
+    kept: Tensor  # [kept] indices of the tokens
+    rows: Tensor  # [tokens] which of those serves each token; any, if nothing reads it
+    members: Tensor  # the tokens that each serves, end to end
+    starts: Tensor  # [kept] in `members`
+
+
+@dataclass(frozen=True)
 class Microbatch:
     """One rank's share of some documents, laid end to end on one token axis.
 
@@ -129,6 +139,9 @@ class Microbatch:
     coordinates: Tensor | None = None  # [tokens, 3]
     feature_rows: Tensor | None = None  # [tokens] in the table of visual features
     media: MediaShare | None = None
+    # These two are None where all the tokens are computed.
+    distinct: Subset | None = None  # without the repeats of a prefix that documents share
+    read: Subset | None = None  # of those, the ones whose final states an objective reads
 
     def target_places(self) -> Tensor:
         """[targets] indices into the whole stream."""

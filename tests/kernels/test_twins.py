@@ -1,6 +1,7 @@
 """Each fast kernel against its plain twin, in outputs and gradients."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import varlen
 
-from plait.kernels import attention, cross_entropy, grouped, matmul, pointwise
+from plait.kernels import attention, cross_entropy, grouped, matmul, pointwise, projection
 
 seeded = settings(derandomize=True, deadline=None, max_examples=25, database=None)
 
@@ -123,11 +124,37 @@ def test_cross_entropy(tokens, chunk_tokens, vocabulary):
     torch.testing.assert_close(fast(hidden, head)[1:], plain(hidden, head)[1:])
 
 
-@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
-@pytest.mark.parametrize("tokens", [1, 37])
-def test_linear_on_onednn(monkeypatch, tokens):
-    monkeypatch.setattr(matmul, "_suits_onednn", lambda *_: True)
-    assert_twins(matmul.linear, matmul.plain_linear, *randn((tokens, 24), (13, 24), (13,)))
+@seeded
+@given(
+    st.sampled_from([0, 1, 37]),
+    st.lists(st.tuples(st.integers(1, 9), st.booleans(), st.booleans()), min_size=1, max_size=3),
+    st.sampled_from([False, torch.backends.mkldnn.is_available()]),
+)
+def test_projections_with_any_biases_and_adapters(tokens, layers, onednn):
+    shapes = {}
+    for place, (outputs, has_bias, has_adapter) in enumerate(layers):
+        shapes[place, "weight"] = (outputs, 6)
+        shapes |= {(place, "bias"): (outputs,)} if has_bias else {}
+        shapes |= {(place, "a"): (2, 6), (place, "b"): (outputs, 2)} if has_adapter else {}
+
+    def run(function, inputs, *tensors):
+        fields = [{} for _ in layers]
+        for (place, name), tensor in zip(shapes, tensors, strict=True):
+            fields[place][name] = tensor
+        return torch.cat(function(inputs, [projection.Matrix(**f) for f in fields], 0.7), dim=1)
+
+    with mock.patch.object(matmul, "_suits_onednn", lambda *_: onednn and tokens > 0):
+        assert_twins(
+            functools.partial(run, projection.project),
+            functools.partial(run, projection.plain_project),
+            *randn((tokens, 6), *shapes.values()),
+        )
+
+
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_product_with_a_tall_matrix(tokens):
+    rows, matrix = randn((tokens, 4), (9000, 4))
+    torch.testing.assert_close(matmul.product(rows, matrix), rows @ matrix.t())
 
 
 @seeded
@@ -162,7 +189,7 @@ def test_weight_gradients_add_up_in_place(monkeypatch, onednn):
     inputs, weight = randn((5, 8), (3, 8))
     weight.requires_grad_()
     for _ in range(3):
-        matmul.linear(inputs, weight).sum().backward()
+        projection.project(inputs, [projection.Matrix(weight)])[0].sum().backward()
     torch.testing.assert_close(weight.grad, 3 * inputs.sum(0).expand(3, 8))
 
 
@@ -171,7 +198,9 @@ def test_postponed_weight_gradients_add_up():
     weight.requires_grad_()
     postponed = []
     for _ in range(2):
-        matmul.linear(inputs, weight, None, postponed).sum().backward()
+        projection.project(inputs, [projection.Matrix(weight)], postponed=postponed)[
+            0
+        ].sum().backward()
     assert weight.grad is None
     for work in postponed:
         work()

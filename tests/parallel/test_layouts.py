@@ -21,6 +21,7 @@ from tests.support.steps import (
     metrics_and_gradients,
     objective_of,
     random_samples,
+    samples_that_begin_alike,
 )
 from tests.support.vision import with_random_media, without_key_biases
 
@@ -155,7 +156,7 @@ LARGER_MATRIX = [
 
 
 def steps_of_varied_shape():
-    yield random_samples(1)
+    yield samples_that_begin_alike(1)
     # A longer payload than before, and one answer far longer than the other.
     yield random_samples(2, lengths=(200, 3, 3, 12, 40, 7, 7, 25, 9, 14, 6))
     # Fewer samples than ranks or stages, and every target on one context-parallel rank.

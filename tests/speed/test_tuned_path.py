@@ -7,11 +7,11 @@ import json
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from plait.kernels import compiling
 from plait.kernels.fp8 import Fp8Products
-from plait.kernels.matmul import linear
+from plait.kernels.projection import Matrix, project
 from plait.parallel import collectives, gradients
 from plait.parallel.launch import start_ranks
 from plait.train.flops import FlopCounter
@@ -137,7 +137,7 @@ def test_fp8_products_are_within_their_rounding(hybrid, tokens):
     grad = torch.randn(tokens, 32) * 1e-7
     results = []
     for fp8 in (Fp8Products(hybrid), None):
-        output = linear(*inputs, fp8=fp8)
+        (output,) = project(inputs[0], [Matrix(*inputs[1:])], fp8=fp8)
         results.append((output, *torch.autograd.grad(output, inputs, grad)))
     errors = [relative_difference(*pair) for pair in zip(*results, strict=True)]
     assert max(errors) < 0.1 and (errors[0] > 0.01 or not tokens)
@@ -192,10 +192,14 @@ def test_useful_operations_are_those_that_torch_counts(tiny, settings, tolerance
     """With documents of two tokens, since torch counts no CPU attention."""
     engine = make_engine(tiny("llama"), **settings)
     samples = random_samples(0, lengths=(2,) * 9)
+    samples += samples[:4]
+    in_place = {torch.ops.aten.addmm_: flop_registry[torch.ops.aten.addmm]}
     with FlopCounterMode(display=False) as counted:
+        counted.flop_registry |= in_place
         engine.forward_backward(samples, OBJECTIVE)
-    expected = counted.get_total_flops()
-    assert FlopCounter(engine.blueprint)(samples) == pytest.approx(expected, rel=tolerance)
+    useful = FlopCounter(engine.blueprint)(samples, *engine.tokens_left_out())
+    assert engine.tokens_left_out()[0] == 8
+    assert useful == pytest.approx(counted.get_total_flops(), rel=tolerance)
 
 
 def test_logs_give_the_rate_and_a_profile_gives_the_parts(run, capsys):

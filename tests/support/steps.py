@@ -45,6 +45,15 @@ def random_samples(seed, lengths=(2, 31, 9, 57, 5, 18, 23)):
     return samples
 
 
+def samples_that_begin_alike(seed):
+    """One prefix for most, a longer one for some, a whole repeat, and a row that starts another."""
+    rows = [sample[0] for sample in random_samples(seed, lengths=(40, 31, 57, 18, 9, 40))]
+    tokens = [row.tokens.copy() for row in rows]
+    for place, shared in ((1, 7), (2, 25), (3, 18), (5, 40)):
+        tokens[place][:shared] = tokens[0][:shared]
+    return [(example_of(ids, row.weights),) for ids, row in zip(tokens, rows, strict=True)]
+
+
 def make_engine(model, world=ALONE, **settings):
     """A loaded engine. A new adapter's B is not zero, so that A gets a gradient at once."""
     config = Config(model=model, **settings)

@@ -27,8 +27,8 @@ class _Options(NamedTuple):
 
 
 # Logits held at once. Every chunk reads and writes the head's whole gradient, and a GPU needs
-# more tokens than a CPU to hide that.
-_CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+# more tokens than a CPU to hide that. Above 32 MiB, a CPU would get fresh pages for each chunk.
+_CHUNK_LOGITS = {"cpu": (1 << 23) - 1, "cuda": 1 << 28}
 
 
 def plain_cross_entropy(
@@ -77,7 +77,7 @@ def log_probs(
 
 
 def default_chunk_tokens(vocabulary: int, device: torch.device) -> int:
-    return max(_CHUNK_LOGITS[device.type] // vocabulary // 64, 1) * 64
+    return max(_CHUNK_LOGITS[device.type] // vocabulary // 32 * 32, 128)
 
 
 class _CrossEntropy(torch.autograd.Function):

@@ -1,21 +1,16 @@
-"""Matrix products, and the linear layer built on them."""
+"""Matrix products, in whichever library is faster. They are for use where autograd is off."""
 
-from collections.abc import Callable
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait.kernels.fp8 import Fp8Products
-
-# Weight-gradient work that a backward pass has left for later.
-Postponed = list[Callable[[], None]]
-
 # Below this many multiplications, oneDNN's set-up costs more than it saves.
 _ONEDNN_MIN_WORK = 1 << 24
+# MKL falls to two thirds of its rate on a matrix as tall as a vocabulary, unless it comes in tiles.
+_TALL, _TILE = 8192, 1024
 
 
 @cache
@@ -54,10 +49,28 @@ def _with_round_length(rows: Tensor) -> Tensor:
 
 
 def product(rows: Tensor, matrix: Tensor, bias: Tensor | None = None) -> Tensor:
-    """[tokens, in] and [out, in] give [tokens, out]. For use where autograd is off."""
+    """[tokens, in] and [out, in] give [tokens, out]."""
     if _suits_onednn(rows, len(matrix)):
         return _onednn_product(_with_round_length(rows), matrix, bias)[: len(rows)]
+    if rows.is_cpu and rows.dtype == torch.float32 and len(matrix) > _TALL and bias is None:
+        return _tiled_product(rows, matrix)
     return F.linear(rows, matrix, bias)
+
+
+def _tiled_product(rows: Tensor, matrix: Tensor) -> Tensor:
+    output = rows.new_empty(len(rows), len(matrix))
+    for tile, columns in zip(matrix.split(_TILE), output.split(_TILE, dim=1), strict=True):
+        torch.mm(rows, tile.t(), out=columns)
+    return output
+
+
+def add_product(total: Tensor | None, rows: Tensor, matrix: Tensor) -> Tensor:
+    """Into `total` if there is one, and where possible within the product itself."""
+    if total is None:
+        return product(rows, matrix)
+    if _suits_onednn(rows, len(matrix)):
+        return total.add_(product(rows, matrix))
+    return total.addmm_(rows, matrix.t())
 
 
 def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
@@ -68,97 +81,9 @@ def weight_gradient(output_grad: Tensor, inputs: Tensor) -> Tensor:
 
 
 def add_weight_gradient(total: Tensor | None, output_grad: Tensor, inputs: Tensor) -> Tensor:
-    """Into `total` if there is one, and where possible within the product itself."""
+    """Like `add_product`, and in fp32."""
     if total is None:
         return weight_gradient(output_grad, inputs).float()
     if total.dtype != inputs.dtype or _suits_onednn(inputs, output_grad.shape[1]):
         return total.add_(weight_gradient(output_grad, inputs))
     return total.addmm_(output_grad.t(), inputs)
-
-
-def plain_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.linear(inputs, weight, bias)
-
-
-class _Products:
-    """A linear layer's three products, in its own dtype."""
-
-    forward = staticmethod(product)
-    weight_gradient = staticmethod(weight_gradient)
-
-    @staticmethod
-    def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
-        return product(grad, weight.t())
-
-
-def linear(
-    inputs: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    postponed: Postponed | None = None,
-    fp8: Fp8Products | None = None,
-) -> Tensor:
-    """[tokens, in] to [tokens, out].
-
-    With `postponed`, the backward pass only queues the weight's gradient there. Running the
-    queued call adds it to `weight.grad`.
-    """
-    if fp8 is not None and fp8.suits(weight) and len(inputs):
-        return _Linear.apply(inputs, weight, bias, postponed, fp8)
-    if postponed is None and not (_adds_in_place(weight) or _suits_onednn(inputs, len(weight))):
-        return F.linear(inputs, weight, bias)
-    return _Linear.apply(inputs, weight, bias, postponed, _Products())
-
-
-def _adds_in_place(weight: Tensor) -> bool:
-    """Whether a later micro-batch's product can add to the gradient of the earlier ones."""
-    return weight.is_leaf and weight.requires_grad and weight.dtype == torch.float32
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        inputs: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        postponed: Postponed | None,
-        products: _Products | Fp8Products,
-    ) -> Tensor:
-        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
-        # Saved tensors may come back as copies; the gradient must reach the parameter itself.
-        ctx.parameter, ctx.postponed, ctx.products = weight, postponed, products
-        return products.forward(inputs, weight, bias)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (inputs, weight), parameter, products = ctx.saved_tensors, ctx.parameter, ctx.products
-        needs_inputs, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        if needs_weight and ctx.postponed is not None:
-            ctx.postponed.append(partial(_accumulate, parameter, products, grad, inputs))
-            needs_weight = False
-        elif (
-            _adds_in_place(parameter)
-            and parameter.grad is not None
-            and isinstance(products, _Products)
-        ):
-            add_weight_gradient(parameter.grad, grad, inputs)
-            needs_weight = False
-        return (
-            products.input_gradient(grad, weight) if needs_inputs else None,
-            products.weight_gradient(grad, inputs) if needs_weight else None,
-            grad.sum(0) if needs_bias else None,
-            None,
-            None,
-        )
-
-
-@torch.no_grad()
-def _accumulate(
-    parameter: Tensor, products: _Products | Fp8Products, output_grad: Tensor, inputs: Tensor
-) -> None:
-    grad = products.weight_gradient(output_grad, inputs)
-    if parameter.grad is None:
-        parameter.grad = grad.to(parameter.grad_dtype)
-    else:
-        parameter.grad += grad

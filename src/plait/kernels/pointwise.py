@@ -24,19 +24,20 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        inverse = x.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        inverse = norm.square_().div_(len(weight)).add_(eps).rsqrt_()
         ctx.save_for_backward(x, weight, inverse)
         return (x * inverse).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, weight, inverse = ctx.saved_tensors
-        normal = x * inverse
-        agreement = grad * normal
-        along = (agreement @ weight).unsqueeze(-1).div_(len(weight))
-        x_grad = (grad * weight).addcmul_(normal, along, value=-1).mul_(inverse)
-        weight_grad = agreement.sum_to_size(weight.shape) if ctx.needs_input_grad[1] else None
-        return x_grad, weight_grad, None
+        agreement = grad * x
+        along = (agreement @ weight).unsqueeze(-1).mul_(inverse.square()).div_(len(weight))
+        x_grad = (grad * weight).addcmul_(x, along, value=-1).mul_(inverse)
+        if not ctx.needs_input_grad[1]:
+            return x_grad, None, None
+        return x_grad, agreement.mul_(inverse).sum_to_size(weight.shape), None
 
 
 def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ class Block(nn.Module):
     def __init__(self, spec: ModelSpec, index: int, context: BuildContext, recompute: bool) -> None:
         super().__init__()
         self.options, self.recompute = context.options, recompute
-        self.residual_scale = spec.residual_scale
+        self.residual_scale, self._is_last = spec.residual_scale, index == len(spec.layers) - 1
         self._overlaps = context.options.overlaps_tp and context.tp.group.size > 1
         layer, partial = spec.layer(index), context.tp.sequence_parallel
         self.mixer_norm = spec.norm.build(spec.hidden_size, partial_gradient=partial)
@@ -34,7 +34,10 @@ class Block(nn.Module):
         return self._run(x, stream)
 
     def _run(self, x: Tensor, stream: Stream) -> Tensor:
+        stream = replace(stream, subset=stream.batch.distinct)
         x = self._add(x, self.mixer_norm, self.mixer, self.mixer_dropout, stream)
+        if self._is_last:
+            stream = replace(stream, subset=stream.batch.read)
         return self._add(x, self.mlp_norm, self.mlp, self.mlp_dropout, stream)
 
     def _add(
@@ -44,7 +47,7 @@ class Block(nn.Module):
             stream = replace(stream, overlapped=[])
 
         def prepare(x: Tensor) -> Tensor:
-            return sublayer.enter(norm(x), stream.overlapped)
+            return sublayer.enter(norm(x), stream)
 
         with forgettable(self.options.recompute_activations, prepare, x) as entered:
             update = sublayer(entered, stream)

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from plait.kernels.grouped import Groups, grouped_linear
-from plait.kernels.matmul import linear
 from plait.models.layers.context import Stream
 from plait.models.layers.dropout import Dropout
 from plait.models.layers.linear import CopiedLinear, Linear
@@ -68,14 +68,21 @@ class Lora(nn.Module):
             declare(self, "a", replace(base.spec, axes=(*experts, plan.rank, inputs), init=init))
         declare(self, "b", replace(base.spec, axes=(*experts, outputs, plan.rank), init=Init()))
 
+    @property
+    def shared_a(self) -> Tensor:
+        return self._holder_of_a[0].a
+
+    @property
+    def drops(self) -> bool:
+        """Then its input is not the matrix's own, and it cannot join that matrix's product."""
+        return self.training and self.dropout.rate > 0
+
     def forward(
         self, x: Tensor, output: Tensor, stream: Stream, groups: Groups | None = None
     ) -> Tensor:
-        if not stream.run.uses_adapter:
-            return output
-        x, a = self.dropout(x, stream), self._holder_of_a[0].a
+        x, a = self.dropout(x, stream), self.shared_a
         if groups is None:
-            return torch.addmm(output, linear(x, a), self.b.t(), alpha=self.scale)
+            return torch.addmm(output, F.linear(x, a), self.b.t(), alpha=self.scale)
         return output + grouped_linear(grouped_linear(x, a, groups) * self.scale, self.b, groups)
 
 

@@ -69,7 +69,7 @@ class ModelSpec:
         return self.tied or self.mtp_depth > 0
 
     def layer(self, index: int) -> LayerSpec:
-        """MTP heads are numbered on from the last layer, and are of its kind."""
+        """MTP heads are numbered on from the last layer. They have its MLP, and `mtp_mixer`."""
         if index < len(self.layers):
             return self.layers[index]
         return replace(self.layers[-1], mixer=self.mtp_mixer or self.layers[-1].mixer)

@@ -13,6 +13,11 @@ from plait.parallel import media
 from plait.parallel.mesh import Mesh
 
 
+def to_device(values: NDArray, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
+    tensor = torch.tensor(values, dtype=dtype)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
 def collate(
     examples: Sequence[Example], mesh: Mesh, mtp_depth: int = 0, dropout_seed: int = 0
 ) -> Microbatch:
@@ -31,10 +36,7 @@ def collate(
         return np.concatenate([*arrays, filler])
 
     def on_device(values: NDArray, dtype: torch.dtype = torch.int64) -> Tensor:
-        tensor = torch.tensor(values, dtype=dtype)
-        if mesh.device.type == "cuda":
-            tensor = tensor.pin_memory().to(mesh.device, non_blocking=True)
-        return tensor
+        return to_device(values, mesh.device, dtype)
 
     tokens = joined([example.tokens for example in examples])
     targets = joined([example.targets for example in examples])

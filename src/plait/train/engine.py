@@ -41,6 +41,7 @@ class Engine:
         self._options = training or TrainingOptions()
         self._has_gradients = self._gradients_are_complete = False
         self._routed: Tensor | None = None  # [layers, experts] since the last update
+        self._left_out = [0, 0]  # by this rank, in the last training pass
 
         stages = placement.stages[mesh.pp.rank :: mesh.pp.size]
         self.decoders = [blueprint.build(stage, mesh, self._options) for stage in stages]
@@ -51,7 +52,9 @@ class Engine:
         self._copied = frozenset([EMBEDDING] if has_copy else [])
         borrowed = self._copied if mesh.pp.rank > 0 else frozenset()
         self.store = ParameterStore(self.decoders, mesh, dtype, placement.strategy, borrowed)
-        self._passes = Passes(self.decoders, self.store, mesh, dtype, batches)
+        rates = (self._options.attention_dropout, self._options.hidden_dropout)
+        has_dropout = any(rates) or bool(training and blueprint.lora and blueprint.lora.dropout)
+        self._passes = Passes(self.decoders, self.store, mesh, dtype, batches, has_dropout)
         moves_biases = self._options.expert_bias_rate > 0
         self._biases = [
             shard
@@ -80,8 +83,14 @@ class Engine:
         if GLOBAL_BALANCE in self._options.layer_losses:
             step = replace(step, expert_shares=self._count_choices(share, step))
         scales = [self._loss_scale / max(count, 1) for count in objective.counts(examples)]
-        self._has_gradients = True
+        self._has_gradients, self._left_out = True, share.left_out()
         return self._run(share, objective, scales, step)
+
+    def tokens_left_out(self) -> list[float]:
+        """`Share.left_out` of the last `forward_backward`, over the whole step."""
+        mesh = self.mesh
+        counts = mesh.everyone.sum_(torch.tensor(self._left_out, device=mesh.device))
+        return (counts / (mesh.tp.size * mesh.pp.size)).tolist()
 
     def prefetch(self, samples: Sequence[Sample], *, steps_ahead: int) -> None:
         """Start to prepare samples that a pass will be given after so many more updates."""

@@ -11,7 +11,10 @@ from plait.models.blueprint import MTP, VISION, Blueprint
 
 
 class FlopCounter:
-    """The language model's products. Recomputation, filler and extra passes do not count."""
+    """The language model's products. Recomputation, filler and extra passes do not count.
+
+    Nor does work that was left out, or the rate could pass the device's peak.
+    """
 
     def __init__(self, blueprint: Blueprint) -> None:
         self._spec = spec = blueprint.spec
@@ -26,14 +29,21 @@ class FlopCounter:
         self._trained_share = sum(sizes.get(n, 0) for n in blueprint.trained) / sum(sizes.values())
         self._is_crossed = not all(name.startswith(MTP) for name in blueprint.trained)
 
-    def __call__(self, samples: Sequence[Sample]) -> float:
-        examples = [example for sample in samples for example in sample]
-        return sum(self.of_document(len(e), int(np.count_nonzero(e.weights))) for e in examples)
+    def __call__(self, samples: Sequence[Sample], repeated: float = 0, unread: float = 0) -> float:
+        """All layers left out so many `repeated` tokens, and the last MLP `unread` ones in all."""
+        spec, examples = self._spec, [example for sample in samples for example in sample]
+        whole = sum(self.of_document(len(e), int(np.count_nonzero(e.weights))) for e in examples)
+        spared = repeated * (self._forward(1) - spec.head_flops(1))
+        spared += (unread - repeated) * spec.layers[-1].mlp.flops(spec.hidden_size, 1)
+        return whole - self._with_backward(spared, 0)
 
     def of_document(self, length: int, targets: int) -> float:
         unused_head = (length - targets) * self._head * (1 + self._spec.mtp_depth)
         products = length * self._forward(1) - unused_head
         attention = self._forward(length) - length * self._forward(1)
+        return self._with_backward(products, attention)
+
+    def _with_backward(self, products: float, attention: float) -> float:
         if not self._is_crossed:
             return (1 + 2 * self._trained_share) * (products + attention)
         return (2 + self._trained_share) * products + 3 * attention

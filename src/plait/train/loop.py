@@ -64,8 +64,8 @@ class Loop:
             )
             with profiled(self.world, folder, step) if is_traced else nullcontext():
                 update, batch = self._step(batch), upcoming
+                self._count_time()  # a trace takes longer to write than its step to run
             is_last = state.is_complete = batch is None
-            self._count_time()
 
             if is_last or state.step == 1 or state.step % config.logging_steps == 0:
                 self._log_training(update)
@@ -89,7 +89,7 @@ class Loop:
         tokens = sum(len(example) for sample in batch.samples for example in sample)
         state.window.steps += 1
         state.window.tokens += tokens
-        state.window.flops += self._count_flops(batch.samples)
+        state.window.flops += self._count_flops(batch.samples, *self.engine.tokens_left_out())
         if not update.was_skipped:
             state.window.sums.add(stats)
         metrics = means_of(stats, self.data.names)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from plait.batch import Example, Microbatch, Sample
 from plait.config.steps import BatchSettings
-from plait.kernels.matmul import Postponed
+from plait.kernels.projection import Postponed
 from plait.kernels.seeding import derive_seed
 from plait.models.decoder import Decoder
 from plait.models.layers.context import Pass, Step
@@ -21,8 +21,16 @@ from plait.parallel.balance import MicrobatchLimits, divide
 from plait.parallel.collate import collate
 from plait.parallel.mesh import Mesh
 from plait.parallel.store import ParameterStore
+from plait.parallel.subsets import with_subsets
 
-DEFAULT_MICROBATCH_TOKENS = {"cpu": 512, "cuda": 4096}
+_DEFAULT_MICROBATCH_TOKENS = {"cpu": 512, "cuda": 4096}
+
+
+def microbatch_limits(settings: BatchSettings, device: str, cp: int) -> MicrobatchLimits:
+    tokens = settings.micro_batch_tokens
+    if tokens is None and settings.micro_batch_size is None:
+        tokens = _DEFAULT_MICROBATCH_TOKENS[device]
+    return MicrobatchLimits(settings.micro_batch_size, tokens and tokens * cp)
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,14 @@ class Share:
     microbatches: list[Microbatch]
     microbatches_in_all: int  # that are not empty, over all DP ranks
 
+    def left_out(self) -> list[int]:
+        """Tokens that every layer's products leave out, and that the last MLP's do."""
+        counts = [0, 0]
+        for batch in self.microbatches:
+            for place, subset in enumerate((batch.distinct, batch.read)):
+                counts[place] += len(subset.rows) - len(subset.kept) if subset else 0
+        return counts
+
 
 class Passes:
     def __init__(
@@ -42,14 +58,12 @@ class Passes:
         mesh: Mesh,
         dtype: torch.dtype,
         settings: BatchSettings,
+        has_dropout: bool,
     ) -> None:
         self._decoders, self._store, self._mesh, self._seed = decoders, store, mesh, settings.seed
-        self._spec = decoders[0].spec
+        self._spec, self._has_dropout = decoders[0].spec, has_dropout
         self._cost = cache(self._spec.flops)
-        tokens = settings.micro_batch_tokens
-        if tokens is None and settings.micro_batch_size is None:
-            tokens = DEFAULT_MICROBATCH_TOKENS[mesh.device.type]
-        self._limits = MicrobatchLimits(settings.micro_batch_size, tokens and tokens * mesh.cp.size)
+        self._limits = microbatch_limits(settings, mesh.device.type, mesh.cp.size)
         self._worker = ThreadPoolExecutor(1, "plait-prefetch")
         self._coming: deque[tuple[Sequence[Sample], int, Future[Share]]] = deque(maxlen=3)
         self._pipeline = None
@@ -81,11 +95,18 @@ class Passes:
         plan = divide(samples, mesh.layout, self._limits, self._cost)
         seed = partial(derive_seed, self._seed, step, mesh.dp_rank, mesh.cp.rank)
         microbatches = [
-            collate(examples, mesh, self._spec.mtp_depth, seed(index))
+            self._collate(examples, seed(index))
             for index, examples in enumerate(plan[mesh.dp_rank])
         ]
         in_all = sum(bool(examples) for rank in plan for examples in rank)
         return Share(plan[mesh.dp_rank], microbatches, in_all)
+
+    def _collate(self, examples: Sequence[Example], dropout_seed: int) -> Microbatch:
+        batch = collate(examples, self._mesh, self._spec.mtp_depth, dropout_seed)
+        # Dropout, and frequencies that follow a document's length, make equal prefixes differ.
+        limit = self._spec.rotary.fixed_up_to if self._spec.rotary else None
+        differ = self._has_dropout or (limit is not None and max(batch.lengths) > limit)
+        return with_subsets(batch, self._mesh, shares_prefixes=not differ)
 
     def run(
         self,

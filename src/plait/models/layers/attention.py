@@ -11,11 +11,12 @@ from plait.kernels.attention import attention, document_attention
 from plait.kernels.pointwise import rotate
 from plait.kernels.seeding import derive_seed, seeded
 from plait.models.layers.context import BuildContext, KeyValueCache, Stream
-from plait.models.layers.linear import ColumnLinear, RowLinear
+from plait.models.layers.linear import ColumnLinear, RowLinear, columns_of
 from plait.models.layers.norm import NormSpec
 from plait.models.layers.rotary import TINY_HEAD_DIM
 from plait.models.layers.sublayer import Kept, Sublayer
 from plait.parallel.context import over_all_tokens
+from plait.parallel.subsets import spread, take
 
 
 @dataclass(frozen=True)
@@ -114,8 +115,8 @@ class Attention(CausalMixer):
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         q, k, v = (
-            projection(x, stream).unflatten(1, (-1, self.spec.head_dim))  # [tokens, heads, dim]
-            for projection in (self.q, self.k, self.v)
+            spread(x, stream.subset).unflatten(1, (-1, self.spec.head_dim))  # [tokens, heads, dim]
+            for x in columns_of([self.q, self.k, self.v], x, stream)
         )
         if self.spec.gated:
             q, gate = q.unflatten(1, (-1, 2)).unbind(2)
@@ -126,4 +127,4 @@ class Attention(CausalMixer):
         output = self.attend(q, k, v, stream)
         if self.spec.gated:
             output = output * gate.sigmoid()
-        return self.out(output.flatten(1), stream)
+        return self.out(take(output.flatten(1), stream.subset), stream)

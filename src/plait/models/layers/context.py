@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from plait.batch import Microbatch, Stat
+from plait.batch import Microbatch, Stat, Subset
 from plait.kernels.attention import Documents
 from plait.kernels.fp8 import Fp8Products
-from plait.kernels.matmul import Postponed
+from plait.kernels.projection import Postponed
 from plait.parallel.collectives import Group, unchanged, with_backward
 from plait.parallel.tensor import TensorParallel
 
@@ -88,6 +88,7 @@ class Stream:
     depth: int = 0  # of MTP
     mtp_layer: int | None = None  # a depth's number among the layers, even if it shares weights
     overlapped: Postponed | None = None  # work for while the sublayer's input gradient is summed
+    subset: Subset | None = None  # the tokens that the sublayer's products run on
 
     def add_loss(self, to: Tensor, name: str, stat: Stat, coefficient: float) -> Tensor:
         """`to`, whose backward pass now also minimises `stat.total`, on whatever stage."""

@@ -10,12 +10,13 @@ from torch.utils.checkpoint import checkpoint
 
 from plait.kernels.delta_rule import causal_convolution, delta_rule
 from plait.models.layers.context import BuildContext, KeyValueCache, Stream
-from plait.models.layers.linear import ColumnLinear, RowLinear
+from plait.models.layers.linear import ColumnLinear, RowLinear, columns_of
 from plait.models.layers.norm import NormSpec
 from plait.models.layers.rotary import TINY_HEAD_DIM
 from plait.models.layers.sublayer import Kept, Sublayer
 from plait.parallel.context import over_all_tokens, own_heads
 from plait.parallel.sharding import Init, ParameterSpec, Split, declare
+from plait.parallel.subsets import spread, take
 
 
 @dataclass(frozen=True)
@@ -81,12 +82,10 @@ class DeltaNet(Sublayer):
         self.output = RowLinear(context, values, bias=False)
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
-        def by_head(*projections: nn.Module) -> Tensor:
+        def by_head(*layers: ColumnLinear) -> Tensor:
             """[tokens, key heads, channels]: each with the value heads that share it."""
-            parts = [
-                linear(x, stream).unflatten(1, (self._key_heads, -1)) for linear in projections
-            ]
-            return torch.cat(parts, dim=2)
+            parts = (spread(part, stream.subset) for part in columns_of(layers, x, stream))
+            return torch.cat([part.unflatten(1, (self._key_heads, -1)) for part in parts], dim=2)
 
         def recur(mixed: Tensor, strengths: Tensor, decays: Tensor) -> Tensor:
             inputs = (mixed, strengths, decays, *self._own_weights())
@@ -101,7 +100,8 @@ class DeltaNet(Sublayer):
         read = over_all_tokens(
             recur, mixed, by_head(self.strength), by_head(self.decay), self.context.cp
         )
-        normal = self.norm(read.reshape(len(x), -1, self.spec.value_dim)).flatten(1)
+        read = take(read, stream.subset).reshape(len(x), -1, self.spec.value_dim)
+        normal = self.norm(read).flatten(1)
         return self.output(normal * F.silu(self.gate(x, stream)), stream)
 
     def _own_weights(self) -> list[Tensor]:

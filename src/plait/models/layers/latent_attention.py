@@ -13,6 +13,7 @@ from plait.models.layers.linear import ColumnLinear, CopiedLinear, RowLinear
 from plait.models.layers.norm import NormSpec
 from plait.models.layers.rotary import TINY_HEAD_DIM
 from plait.models.layers.sublayer import Kept, Sublayer
+from plait.parallel.subsets import spread, take
 
 _LATENT_NORM = NormSpec("rms", 1e-6)  # whatever the config says, as in transformers
 
@@ -94,32 +95,34 @@ class LatentAttention(CausalMixer):
             self.indexer = Indexer(spec.indexer, context, spec.q_rank, spec.heads, spec.scale)
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
-        spec = self.spec
+        spec, subset = self.spec, stream.subset
         if spec.q_rank is None:
             q = self.q(x, stream)
         else:
             q_latent = self.q_down_norm(self.q_down(x, stream))
             q = self.q_up(q_latent, stream)
-        q = q.unflatten(1, (-1, spec.plain_dim + spec.rotary_dim))  # [tokens, heads, dim]
+        q = spread(q, subset).unflatten(1, (-1, spec.plain_dim + spec.rotary_dim))  # by head
         q_plain, q_rotary = q.split([spec.plain_dim, spec.rotary_dim], dim=-1)
         q = torch.cat([q_plain, self._rotate(q_rotary, stream)], dim=-1)
 
         kv_latent, k_rotary = self.kv_down(x, stream).split([spec.kv_rank, spec.rotary_dim], dim=-1)
-        kv = self.kv_up(self.kv_down_norm(kv_latent), stream).unflatten(1, (q.shape[1], -1))
-        k_plain, v = kv.split([spec.plain_dim, spec.value_dim], dim=-1)
-        k_rotary = self._rotate(k_rotary[:, None], stream).expand(-1, q.shape[1], -1)
+        kv = spread(self.kv_up(self.kv_down_norm(kv_latent), stream), subset)
+        k_plain, v = kv.unflatten(1, (q.shape[1], -1)).split([spec.plain_dim, spec.value_dim], -1)
+        k_rotary = self._rotate(spread(k_rotary, subset)[:, None], stream).expand(
+            -1, q.shape[1], -1
+        )
         k = torch.cat([k_plain, k_rotary], dim=-1)
 
         if spec.indexer is None:
             output = self.attend(q, k, v, stream)
         else:
-            index = self.indexer(x.detach(), q_latent.detach(), stream)
+            index = self.indexer(*(spread(x.detach(), subset) for x in (x, q_latent)), stream)
             if stream.run.cache is not None:
                 k, v, keys = extend_cache(stream.run.cache, self.layer, k, v, index.keys)
                 index = index._replace(keys=keys)
             with self.dropout_rate(stream, q.device) as dropout:
                 output = self.indexer.attend(q, k, v, index, stream, dropout)
-        return self.out(output.flatten(1), stream)
+        return self.out(take(output.flatten(1), subset), stream)
 
     def _rotate(self, x: Tensor, stream: Stream) -> Tensor:
         assert stream.rotation is not None

@@ -1,12 +1,19 @@
 """Linear layers, by how ranks divide them. Any of them can carry a LoRA adapter."""
 
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 from torch import Tensor, nn
 
 from plait.kernels.fp8 import Fp8Products
 from plait.kernels.grouped import Groups, grouped_linear
-from plait.kernels.matmul import Postponed, linear
+from plait.kernels.projection import Matrix, Postponed, project
 from plait.models.layers.context import BuildContext, Stream
 from plait.parallel.sharding import Init, ParameterSpec, Split, declare
+from plait.parallel.subsets import spread
+
+if TYPE_CHECKING:
+    from plait.models.lora import Lora
 
 
 class Linear(nn.Module):
@@ -17,19 +24,37 @@ class Linear(nn.Module):
     def __init__(self, weight: ParameterSpec, bias: ParameterSpec | None = None) -> None:
         super().__init__()
         self.spec = weight
-        self.lora: nn.Module | None = None
+        self.lora: Lora | None = None
         declare(self, "weight", weight)
         if bias is None:
             self.register_parameter("bias", None)
         else:
             declare(self, "bias", bias)
 
-    def _project(
-        self, x: Tensor, bias: Tensor | None, stream: Stream, queue: Postponed | None = None
-    ) -> Tensor:
-        postponed = queue if stream.run.postponed is None else stream.run.postponed
-        output = linear(x, self.weight, bias, postponed, self.fp8)
-        return output if self.lora is None else self.lora(x, output, stream)
+    def project(self, x: Tensor, stream: Stream) -> Tensor:
+        return _project([self], x, stream)[0]
+
+
+def _project(
+    layers: Sequence[Linear],
+    x: Tensor,
+    stream: Stream,
+    queue: Postponed | None = None,
+    *,
+    with_bias: bool = True,
+) -> list[Tensor]:
+    adapters = [layer.lora if stream.run.uses_adapter else None for layer in layers]
+    matrices, scale = [], 1.0
+    for layer, lora in zip(layers, adapters, strict=True):
+        matrices.append(Matrix(layer.weight, layer.bias if with_bias else None))
+        if lora is not None and not lora.drops:
+            matrices[-1], scale = matrices[-1]._replace(a=lora.shared_a, b=lora.b), lora.scale
+    postponed = queue if stream.run.postponed is None else stream.run.postponed
+    outputs = project(x, matrices, scale, postponed, layers[0].fp8)
+    return [
+        lora(x, output, stream) if lora is not None and lora.drops else output
+        for lora, output in zip(adapters, outputs, strict=True)
+    ]
 
 
 class ColumnLinear(Linear):
@@ -51,11 +76,16 @@ class ColumnLinear(Linear):
         self.fp8 = context.options.fp8
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
-        return self._project(x, self.bias, stream, stream.overlapped)
+        return columns_of([self], x, stream)[0]
+
+
+def columns_of(layers: Sequence[ColumnLinear], x: Tensor, stream: Stream) -> list[Tensor]:
+    """Each layer's output, for less work than calling them in turn."""
+    return _project(layers, x, stream, stream.overlapped)
 
 
 class RowLinear(Linear):
-    """Reads this TP rank's inputs, and sums over the ranks into the residual stream."""
+    """Reads this TP rank's inputs of `stream.subset`, and sums into the whole residual stream."""
 
     def __init__(self, context: BuildContext, inputs: Split, *, bias: bool) -> None:
         size, tp = context.hidden_size, context.tp
@@ -66,7 +96,8 @@ class RowLinear(Linear):
         self.tp, self.fp8 = tp, context.options.fp8
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
-        output = self.tp.leave(self._project(x, None, stream))
+        (output,) = _project([self], x, stream, with_bias=False)
+        output = self.tp.leave(spread(output, stream.subset))
         return output if self.bias is None else output + self.bias
 
 
@@ -88,7 +119,7 @@ class CopiedLinear(Linear):
         )
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
-        return self._project(x, self.bias, stream)
+        return self.project(x, stream)
 
 
 class ExpertLinear(Linear):
@@ -99,4 +130,6 @@ class ExpertLinear(Linear):
 
     def forward(self, rows: Tensor, groups: Groups, stream: Stream) -> Tensor:
         output = grouped_linear(rows, self.weight, groups)
-        return output if self.lora is None else self.lora(rows, output, stream, groups)
+        if self.lora is None or not stream.run.uses_adapter:
+            return output
+        return self.lora(rows, output, stream, groups)

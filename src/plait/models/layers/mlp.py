@@ -9,7 +9,7 @@ from torch import Tensor
 
 from plait.kernels.pointwise import swiglu
 from plait.models.layers.context import BuildContext, Stream
-from plait.models.layers.linear import ColumnLinear, RowLinear
+from plait.models.layers.linear import ColumnLinear, RowLinear, columns_of
 from plait.models.layers.recompute import forgettable
 from plait.models.layers.sublayer import Kept, Sublayer
 
@@ -68,8 +68,7 @@ class Mlp(Sublayer):
         self.down = RowLinear(context, width, bias=spec.bias)
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
-        projections = (self.gate, self.up) if self.spec.gated else (self.up,)
-        inputs = [projection(x, stream) for projection in projections]
+        inputs = columns_of([self.gate, self.up] if self.spec.gated else [self.up], x, stream)
         activate = partial(self.spec.activate, self.context.options.compiles)
         with forgettable(self.recompute, activate, *inputs) as activated:
             return self.down(activated, stream)

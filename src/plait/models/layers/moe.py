@@ -6,7 +6,6 @@ from functools import partial
 from torch import Tensor, nn
 
 from plait.kernels.grouped import Groups
-from plait.kernels.matmul import Postponed
 from plait.models.layers.context import BuildContext, Stream
 from plait.models.layers.linear import CopiedLinear, ExpertLinear
 from plait.models.layers.mlp import Mlp, MlpSpec
@@ -15,6 +14,7 @@ from plait.models.layers.router import Router, RouterSpec
 from plait.models.layers.sublayer import Kept, Sublayer
 from plait.parallel.experts import through_experts
 from plait.parallel.sharding import Split
+from plait.parallel.subsets import spread, take
 
 
 @dataclass(frozen=True)
@@ -87,8 +87,8 @@ class Moe(Sublayer):
             is_partial = context.tp.sequence_parallel
             self.shared_gate = CopiedLinear(context, context.hidden_size, 1, partial=is_partial)
 
-    def enter(self, x: Tensor, overlapped: Postponed | None = None) -> Tensor:
-        return x
+    def enter(self, x: Tensor, stream: Stream) -> Tensor:
+        return x  # the balance losses count every token
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         tp = self.context.tp
@@ -98,13 +98,14 @@ class Moe(Sublayer):
         def run(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
             return self.experts(rows, weights, counts, stream)
 
+        subset = stream.subset if tp.group.size == 1 else None  # it spans the TP ranks' shares
+        rows, choices, weights = (take(x, subset) for x in (mine, choices, weights))
         experts = self.spec.router.experts
-        output = tp.join_shares(
-            through_experts(run, mine, choices, weights, experts, self.context.ep)
-        )
+        output = through_experts(run, rows, choices, weights, experts, self.context.ep)
+        output = tp.join_shares(spread(output, subset))
         if self.spec.shared is None:
             return output
-        shared = self.shared(tp.enter(x), stream)
+        shared = self.shared(self.shared.enter(x, stream), stream)
         if self.spec.shared_is_gated:
             shared = shared * self.shared_gate(x, stream).sigmoid()
         return output + shared

@@ -5,12 +5,15 @@ from typing import Protocol
 
 from torch import Tensor, nn
 
-from plait.kernels.matmul import Postponed
-from plait.models.layers.context import BuildContext
+from plait.models.layers.context import BuildContext, Stream
+from plait.parallel.subsets import take
 
 
 class Sublayer(nn.Module):
-    """`forward(enter(x), stream)` gives an update to the residual stream `x`, once normalised."""
+    """`forward(enter(x), stream)` gives an update to the residual stream `x`, once normalised.
+
+    Its input holds the tokens of `stream.subset` only. A mixer spreads them out again to mix them.
+    """
 
     enters_at_once = True  # `enter` is where its TP ranks sum the input's gradient
 
@@ -18,9 +21,9 @@ class Sublayer(nn.Module):
         super().__init__()
         self.context = context
 
-    def enter(self, x: Tensor, overlapped: Postponed | None = None) -> Tensor:
+    def enter(self, x: Tensor, stream: Stream) -> Tensor:
         """A step of its own, so that selective recomputation need not keep the result."""
-        return self.context.tp.enter(x, overlapped)
+        return take(self.context.tp.enter(x, stream.overlapped), stream.subset)
 
 
 @dataclass(frozen=True)

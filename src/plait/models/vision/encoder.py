@@ -42,7 +42,7 @@ class _TowerLinear(Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         assert self._current.stream is not None
-        output = self._project(x.flatten(0, -2), self.bias, self._current.stream)
+        output = self.project(x.flatten(0, -2), self._current.stream)
         return output.unflatten(0, x.shape[:-1])
 
 

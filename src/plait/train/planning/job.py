@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ from plait.models.blueprint import Blueprint
 from plait.parallel.layout import Layout
 from plait.parallel.sharding import Split
 from plait.parallel.stages import Stage
-from plait.train.passes import DEFAULT_MICROBATCH_TOKENS
+from plait.train.passes import microbatch_limits
 
 
 @dataclass(frozen=True)
@@ -82,12 +82,10 @@ class Job:
     def microbatches(self, config: Config, layout: Layout) -> Microbatches:
         """As `parallel.balance.divide` would cut a step."""
         samples = math.ceil(config.global_batch_size / layout.dp)
-        limit, size = config.micro_batch_tokens, config.micro_batch_size
-        if limit is None and size is None:
-            limit = DEFAULT_MICROBATCH_TOKENS[self.machine.device]
+        size, limit = astuple(microbatch_limits(config, self.machine.device, layout.cp))
         at_once = min(size or samples, samples)
         if limit is not None:
-            at_once = min(at_once, max(1, int(limit * layout.cp / self.sample_tokens)))
+            at_once = min(at_once, max(1, int(limit / self.sample_tokens)))
         number = math.ceil(samples / at_once)
         if size is None and layout.pp > 1:
             number = max(number, min(samples, 4 * layout.pp))
