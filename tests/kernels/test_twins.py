@@ -193,6 +193,26 @@ def test_weight_gradients_add_up_in_place(monkeypatch, onednn):
     torch.testing.assert_close(weight.grad, 3 * inputs.sum(0).expand(3, 8))
 
 
+@pytest.mark.parametrize(
+    "device",
+    [
+        "cpu",
+        pytest.param(
+            "cuda",
+            marks=[
+                pytest.mark.gpu,
+                pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"),
+            ],
+        ),
+    ],
+)
+def test_bfloat16_products_add_to_an_fp32_gradient(device):
+    grad, inputs = (x.to(device).sign().bfloat16() for x in randn((40, 16), (40, 24)))
+    total = torch.full((16, 24), 1000.25, device=device)  # which bfloat16 would round
+    assert matmul.add_weight_gradient(total, grad, inputs) is total
+    assert torch.equal(total, 1000.25 + grad.float().t() @ inputs.float())
+
+
 def test_postponed_weight_gradients_add_up():
     inputs, weight = randn((5, 8), (3, 8))
     weight.requires_grad_()

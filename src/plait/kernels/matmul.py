@@ -25,6 +25,12 @@ def _onednn_beats_blas() -> bool:
     )
 
 
+@cache
+def _widens_in_products(device: torch.device) -> bool:
+    """Whether a product of 16-bit matrices can add to an fp32 one."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
 def _suits_onednn(rows: Tensor, outputs: int) -> bool:
     return (
         rows.is_cpu
@@ -84,6 +90,8 @@ def add_weight_gradient(total: Tensor | None, output_grad: Tensor, inputs: Tenso
     """Like `add_product`, and in fp32."""
     if total is None:
         return weight_gradient(output_grad, inputs).float()
+    if total.dtype != inputs.dtype and len(inputs) and _widens_in_products(inputs.device):
+        return torch.addmm(total, output_grad.t(), inputs, out_dtype=total.dtype, out=total)
     if total.dtype != inputs.dtype or _suits_onednn(inputs, output_grad.shape[1]):
         return total.add_(weight_gradient(output_grad, inputs))
     return total.addmm_(output_grad.t(), inputs)
