@@ -184,6 +184,24 @@ def test_packing_streaming_and_workers_keep_each_image_with_its_row(tiny, tmp_pa
         assert sorted(contents(examples_of(model, rows, **settings))) == expected
 
 
+@pytest.mark.parametrize(("changed", "is_refused"), [(0, True), (5, True), (8, False)])
+def test_a_stream_resumes_only_among_the_same_images(tiny, tmp_path, changed, is_refused):
+    """An unbroken run would also have met an image that changes before it is reached."""
+    for number in range(9):
+        picture(40, 40, number).save(tmp_path / f"{number}.png")
+    rows = [exchange("<image>What?", "That.", images=[f"{n}.png"]) for n in range(9)]
+    rows, model = write_rows(tmp_path / "rows.jsonl", rows), tiny("qwen3_5")
+    settings = {"streaming": True, "shuffle_buffer_size": 3, "global_batch_size": 4}
+    cursor = next(data_of(model, rows, **settings).train_batches()).cursor
+    picture(40, 40, 99).save(tmp_path / f"{changed}.png")
+    data = data_of(model, rows, **settings)
+    if is_refused:
+        with pytest.raises(UserError, match="their images have changed since the checkpoint"):
+            next(data.train_batches(cursor))
+        del cursor["checksums"]  # as in a checkpoint that has none
+    assert len(next(data.train_batches(cursor)).samples) == 4
+
+
 def test_rows_keep_their_images_across_the_chunks_of_the_cache(tiny, tmp_path, monkeypatch):
     rows, model = write_image_rows(tmp_path, count=9), tiny("qwen3_5")
     expected = contents(examples_of(model, rows))

@@ -1,9 +1,11 @@
 """Reads and tokenises while training.
 
 A data set is taken one buffer of rows at a time. Each buffer is shuffled and packed on its own, so
-a position is just a buffer's number and a place in it, and a cursor holds no rows.
+a position is just a buffer's number and a place in it, and a cursor holds no rows. It holds the
+checksums of the first buffer and of that one, which cover images and a hub's rows too.
 """
 
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -22,9 +24,8 @@ from plait.data.schedule import Batch, Cursor
 from plait.data.sources import Source
 from plait.errors import UserError
 
-_Position = tuple[
-    int, int, int
-]  # passes over the data set, buffers in the pass, samples in the buffer
+# Passes over the data set, buffers in the pass, samples in the buffer.
+_Position = tuple[int, int, int]
 
 
 class Stream:
@@ -39,18 +40,28 @@ class Stream:
         self._counted: set[int] = set()
         self.account = Account(source, Tally(self._kind), Counter(), None, streamed=True)
         # A bad start is found before weights load.
-        self.account.samples = next((found for _, found in self._buffers(0, 0) if found), None)
+        filled = (buffer for buffer in self._buffers(0, 0) if buffer[1])
+        _, self.account.samples, self.first_checksum = next(filled, (0, None, 0))
         check_usable(self.account, sampler.max_length)
 
-    def one_pass(self, start: _Position) -> Iterator[tuple[_Position, Sample]]:
-        """Each sample from `start` to the end of its pass, with its position."""
+    def one_pass(self, start: _Position) -> Iterator[tuple[_Position, int, Sample]]:
+        """Each sample from `start` to the end of its pass, after its position and its buffer's
+        checksum.
+        """
         turn, first_buffer, skip = start
-        for number, samples in self._buffers(turn, first_buffer):
+        for number, samples, checksum in self._buffers(turn, first_buffer):
             order = self._shuffled(len(samples), turn, number, 1).tolist()
             for place in range(skip if number == first_buffer else 0, len(samples)):
-                yield (turn, number, place), samples[order[place]]
+                yield (turn, number, place), checksum, samples[order[place]]
 
-    def _buffers(self, turn: int, first: int) -> Iterator[tuple[int, Samples]]:
+    def require_same(self, saved: int | None, found: int) -> None:
+        if saved not in (None, found):
+            raise UserError(
+                f"{self.source.spec}: its rows or their images have changed since the checkpoint "
+                "was saved. Restore them, or start a new run with the checkpoint as --model."
+            )
+
+    def _buffers(self, turn: int, first: int) -> Iterator[tuple[int, Samples, int]]:
         chunks = in_chunks(self._records(turn), self._config.shuffle_buffer_size)
         for number, records in islice(enumerate(chunks), first, None):
             corpus, tally = self._encoder.encode(records, self._kind)
@@ -64,7 +75,7 @@ class Stream:
                 self._counted.add(number)
                 self.account.tally.add(tally)
                 self.account.counts += samples.counts
-            yield number, samples
+            yield number, samples, _checksum(corpus)
 
     def _records(self, turn: int) -> Iterator[Record]:
         source = self.source
@@ -89,6 +100,11 @@ class Stream:
         return permutation(size, config.seed, self._index, turn, *key)
 
 
+def _checksum(corpus: Corpus) -> int:
+    media = corpus.media.checksums.tobytes() if corpus.media else b""
+    return zlib.crc32(corpus.tokens.astype("<i8").tobytes() + media)
+
+
 def _closed(corpus: Corpus) -> Corpus:
     """A text file that outlasts the buffer is cut there."""
     if len(corpus.tokens) == (corpus.ends[-1] if len(corpus.ends) else 0):
@@ -99,25 +115,38 @@ def _closed(corpus: Corpus) -> Corpus:
 class _Feed:
     """A stream that is read one sample ahead, so that its end is known when it is reached."""
 
-    def __init__(self, stream: Stream, state: Sequence[int]) -> None:
+    def __init__(
+        self, stream: Stream, state: Sequence[int], checksums: Sequence[int | None]
+    ) -> None:
         self._stream = stream
         turn, buffer, place, self.taken, self.finished = state
-        self._open((turn, buffer, place))
+        stream.require_same(checksums[0], stream.first_checksum)
+        self._open((turn, buffer, place), checksums[1])
+        if checksums[1] is not None:
+            self._read_first()
 
-    def _open(self, position: _Position) -> None:
+    def _open(self, position: _Position, checksum: int | None = None) -> None:
         self._position, self._samples = position, self._stream.one_pass(position)
+        self._checksum = checksum
         self._next: Sample | None = None
 
     def _read_ahead(self) -> bool:
         if found := next(self._samples, None):
-            self._position, self._next = found
+            self._position, self._checksum, self._next = found
         return found is not None
 
-    def take(self) -> Sample:
-        if self._next is None and not self._read_ahead():
+    def _read_first(self) -> None:
+        saved = self._checksum
+        if not self._read_ahead():
             raise UserError(
                 f"{self._stream.source.spec} changed during the run, and has ended early."
             )
+        assert self._checksum is not None
+        self._stream.require_same(saved, self._checksum)
+
+    def take(self) -> Sample:
+        if self._next is None:
+            self._read_first()
         sample = self._next
         assert sample is not None
         self.taken += 1
@@ -128,6 +157,9 @@ class _Feed:
 
     def state(self) -> list[int]:
         return [*self._position, self.taken, self.finished]
+
+    def checksums(self) -> list[int | None]:
+        return [self._stream.first_checksum, self._checksum]
 
 
 class StreamSchedule:
@@ -141,7 +173,10 @@ class StreamSchedule:
     def batches(self, cursor: Cursor | None) -> Iterator[Batch]:
         config = self._config
         cursor = cursor or {"step": 0, "epoch": 0, "streams": [[0] * 5] * len(self._streams)}
-        feeds = [_Feed(*pair) for pair in zip(self._streams, cursor["streams"], strict=True)]
+        checksums = cursor.get("checksums", [[None, None]] * len(self._streams))
+        feeds = [
+            _Feed(*each) for each in zip(self._streams, cursor["streams"], checksums, strict=True)
+        ]
         epoch = cursor["epoch"]
         for step in count(cursor["step"] + 1):
             if (
@@ -158,8 +193,13 @@ class StreamSchedule:
                     for feed in feeds:
                         feed.taken = feed.finished = 0
                     break
-            states = [feed.state() for feed in feeds]
-            yield Batch(samples, {"step": step, "epoch": epoch, "streams": states}, float(epoch))
+            cursor = {
+                "step": step,
+                "epoch": epoch,
+                "streams": [feed.state() for feed in feeds],
+                "checksums": [feed.checksums() for feed in feeds],
+            }
+            yield Batch(samples, cursor, float(epoch))
 
     def _choose(self, feeds: list[_Feed]) -> _Feed:
         """The one that is furthest behind its share. With weights, a finished one goes round."""
