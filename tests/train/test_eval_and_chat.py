@@ -73,6 +73,18 @@ def test_chat_says_what_transformers_generates(tiny, capsys, variant):
     assert capsys.readouterr().out == expected + "\n"
 
 
+def test_chat_with_a_text_model_ignores_no_image_or_flag(tiny, capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("/image cat.png\nWhat is it?"))
+    assert plait("chat", model=tiny("llama"), max_pixels=1024) == 2
+    said = capsys.readouterr().err
+    assert "--max_pixels has no effect" in said and "reads text only, and cannot be shown" in said
+
+
+def test_chat_has_nothing_to_continue_from_an_empty_prompt(tiny, capsys):
+    assert plait("chat", model=tiny("llama"), stage="pt", prompt="") == 2
+    assert "The prompt is empty" in capsys.readouterr().err
+
+
 def test_chat_remembers_until_it_is_cleared(tiny, capsys, monkeypatch):
     def said(*lines, **flags):
         monkeypatch.setattr("sys.stdin", io.StringIO("\n".join(lines)))

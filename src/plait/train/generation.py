@@ -35,6 +35,9 @@ class Chat:
         self._tokenizer = open_tokenizer(source, config)
         self._placer = open_placer(source, self._tokenizer, self._config)
         self._check_images(config.images)
+        for flag in ("max_pixels", "vision_root"):
+            if self._placer is None and getattr(config, flag) is not None:
+                self.notes.append(f"--{flag} has no effect, since the model reads text only")
         self._stops = end_of_turn_tokens(self._tokenizer)
         if (path := source.side_files.get("generation_config.json")) is not None:
             ends = read_json(path).get("eos_token_id", [])
@@ -64,7 +67,9 @@ class Chat:
         self._check_images(images)
         messages = [*self._messages, _question(prompt, images)]
         if self._config.stage == "pt":
-            context = Example.of(self._tokenizer(prompt)["input_ids"], weights=0)
+            if not (ids := self._tokenizer(prompt)["input_ids"]):
+                raise UserError("The prompt is empty, and the model needs some text to continue.")
+            context = Example.of(ids, weights=0)
         else:
             context = prompt_example(self._tokenizer, messages, self._placer)
         tokens, shown, text = [], "", ""
