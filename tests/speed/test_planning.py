@@ -43,6 +43,11 @@ def test_a_plan_keeps_the_flags_that_are_given(capsys):
     assert "cannot divide the model's 64 attention heads" in capsys.readouterr().err
 
 
+def test_a_plan_refuses_a_length_that_the_run_would(tiny, capsys):
+    assert plait("plan", model=tiny("gpt2"), gpus=1, max_length=8192) == 2
+    assert "positions that this model has" in capsys.readouterr().err
+
+
 def test_a_plan_says_when_nothing_fits(capsys):
     assert plait("plan", **LARGE, gpus=8) == 1
     assert "No layout fits" in capsys.readouterr().out

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
+from plait.errors import UserError
 from plait.models.layers.moe import MoeSpec
 from plait.models.layers.norm import NormSpec
 from plait.models.layers.rotary import RotarySpec
@@ -92,6 +93,13 @@ class ModelSpec:
         return self.head_flops(length) + sum(
             count * layer.flops(self.hidden_size, length) for layer, count in layers
         )
+
+    def check_max_length(self, max_length: int | None) -> None:
+        if self.rotary is None and (max_length or 0) > self.max_positions:
+            raise UserError(
+                f"--max_length {max_length} is more than the {self.max_positions} positions "
+                "that this model has."
+            )
 
     def objection_to(self, layout: Layout) -> str | None:
         for layer in (*self._layer_counts, self.layer(len(self.layers))):

@@ -112,11 +112,7 @@ def _open_data(
     today: datetime.date,
 ) -> Data:
     spec = source.blueprint.spec
-    if spec.rotary is None and (config.max_length or 0) > spec.max_positions:
-        raise UserError(
-            f"--max_length {config.max_length} is more than the {spec.max_positions} positions "
-            "that this model has."
-        )
+    spec.check_max_length(config.max_length)
     routes = None
     if spec.router is not None and getattr(config, "router_replay_mode", None) == "R3":
         sparse = tuple(spec.expert_layers)

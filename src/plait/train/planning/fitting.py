@@ -38,6 +38,7 @@ def job_here(
 
 def job_without_data(config: Config, blueprint: Blueprint, machine: Machine) -> Job:
     """Every document is as long as it may be."""
+    blueprint.spec.check_max_length(config.max_length)
     length = config.max_length or min(2048, blueprint.spec.max_positions)
     tokens = length * (2 if config.task in ("dpo", "reward") else 1)
     return Job(blueprint, machine, tokens, tokens, _has_reference(config, blueprint))
