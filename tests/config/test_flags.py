@@ -97,3 +97,11 @@ def test_help_imports_nothing_slow(command):
     imported = {entry.rpartition("|")[2].strip() for entry in result.stderr.splitlines()}
     assert "--model" in result.stdout or "--dataset" in result.stdout
     assert not imported & {"torch", "transformers", "numpy", "pyarrow"}
+
+
+def test_a_tilde_in_a_path_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    config = Config(model="~/model", adapters="~/lora", output_dir="~/run", new_special_tokens="~")
+    paths = [config.model, *config.adapters, config.output_dir]
+    assert paths == [str(tmp_path / name) for name in ("model", "lora", "run")]
+    assert config.new_special_tokens == ["~"]

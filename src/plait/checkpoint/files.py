@@ -1,13 +1,11 @@
 """Tensor and JSON files: reading parts of them, and writing them in bounded memory."""
 
-import errno
 import json
 import math
 import os
 import pickle
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
@@ -18,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor
 
+from plait.drafts import draft_path, writing
 from plait.errors import UserError
 from plait.parallel.sharding import Box
 
@@ -49,20 +48,9 @@ def write_json(path: Path, content: Any) -> None:
     path.write_bytes(json_bytes(content))
 
 
-@contextmanager
-def writing(path: Path) -> Iterator[None]:
-    """Explains the system's refusal to write."""
-    try:
-        yield
-    except OSError as error:
-        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        remedy = "Free some space." if is_full else "Check the folder and its disk."
-        raise UserError(f"{path} cannot be written: {error.strerror or error}. {remedy}") from None
-
-
 def replace_file(path: Path, content: bytes) -> None:
     """Whatever happens, the file holds the old content or the new."""
-    draft = path.with_name(f".{path.name}.partial")
+    draft = draft_path(path)
     with writing(path):
         try:
             with draft.open("wb") as file:

@@ -1,6 +1,5 @@
 """Checkpoint folders: where they are, and how one appears whole or not at all."""
 
-import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -8,7 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from plait.checkpoint.files import read_json, write_json, writing
+from plait import drafts
+from plait.checkpoint.files import read_json, write_json
 from plait.errors import PlaitError, UserError
 from plait.parallel.world import World
 
@@ -27,10 +27,6 @@ def checkpoint_path(output_dir: Path, step: int) -> Path:
 
 def step_of(checkpoint: Path) -> int:
     return int(checkpoint.name.rpartition("-")[2])
-
-
-def draft_path(target: Path) -> Path:
-    return target.with_name(f".{target.name}.partial")
 
 
 def merged_path(checkpoint: Path) -> Path:
@@ -65,59 +61,26 @@ def read_state(checkpoint: Path) -> dict[str, Any]:
 @contextmanager
 def writing_together(target: Path, world: World) -> Iterator[None]:
     """A stage of writing, which all ranks finish or all give up."""
-    with world.together(), writing(target):
+    with world.together(), drafts.writing(target):
         yield
 
 
 @contextmanager
 def appearing_whole(target: Path, world: World) -> Iterator[Path]:
     """A hidden folder for every rank to write in, which then takes the target's place."""
-    draft = draft_path(target)
+    draft = drafts.draft_path(target)
     try:
         with writing_together(target, world):
             if world.is_main:
-                shutil.rmtree(draft, ignore_errors=True)
-                draft.mkdir(parents=True)
+                drafts.begin(draft)
         with writing_together(target, world):
             yield draft
         with writing_together(target, world):
             if world.is_main:
-                _publish(draft, target)
+                drafts.publish(draft, target)
     except Exception as error:
         if world.is_main:  # the disk may be full
             shutil.rmtree(draft, ignore_errors=True)
         if isinstance(error, PlaitError):  # all ranks have it, and the first to exit ends the rest
             world.barrier()
         raise
-
-
-def recover(folder: Path, pattern: str) -> None:
-    """Clear up after a writer that was killed."""
-    for replaced in folder.glob(f".{pattern}.replaced"):
-        target = folder / replaced.stem.removeprefix(".")
-        if target.exists():
-            shutil.rmtree(replaced, ignore_errors=True)
-        else:
-            replaced.rename(target)
-    for draft in folder.glob(f".{pattern}.partial"):
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _publish(draft: Path, target: Path) -> None:
-    for path in (*draft.rglob("*"), draft):
-        _flush(path)
-    replaced = target.with_name(f".{target.name}.replaced")
-    shutil.rmtree(replaced, ignore_errors=True)
-    if target.exists():
-        target.rename(replaced)
-    draft.rename(target)
-    _flush(target.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

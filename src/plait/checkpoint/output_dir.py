@@ -9,7 +9,7 @@ from pathlib import Path
 import filelock
 
 from plait.checkpoint import folders
-from plait.checkpoint.files import writing
+from plait.drafts import draft_path, recover, writing
 from plait.errors import UserError
 
 _LOCK_SECONDS = 1  # the ranks of a killed launcher take a moment to follow it
@@ -29,7 +29,7 @@ def claim(output_dir: Path) -> Iterator[None]:
             ) from None
     try:
         with writing(output_dir):
-            folders.recover(output_dir, "checkpoint-*")
+            recover(output_dir, "checkpoint-*")
         yield
     finally:
         lock.release()
@@ -61,4 +61,4 @@ def prune(latest: Path, limit: int, protected: Collection[Path]) -> None:
                 if folder.is_symlink():
                     folder.unlink()
                 elif folder.exists():  # hidden first, so that a kill leaves no part of it in view
-                    shutil.rmtree(folder.rename(folders.draft_path(folder)), ignore_errors=True)
+                    shutil.rmtree(folder.rename(draft_path(folder)), ignore_errors=True)

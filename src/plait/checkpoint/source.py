@@ -91,7 +91,7 @@ class ModelSource:
 
 def open_model(settings: ModelSettings, *, with_weights: bool = True) -> ModelSource:
     for plugin in settings.external_plugins:
-        _run_plugin(Path(plugin).expanduser().resolve())
+        _run_plugin(Path(plugin).resolve())
     name, revision = settings.model, settings.model_revision
     if revision is not None and hub.is_local(name):
         raise UserError(f"--model_revision is for hub models, and {name} is on this machine.")
@@ -165,7 +165,7 @@ def _open_base(
 
     stored, megatron = None, None
     if with_weights and mcore_model is not None:
-        megatron = open_checkpoint(Path(mcore_model).expanduser(), blueprint, config)
+        megatron = open_checkpoint(Path(mcore_model), blueprint, config)
         stored = megatron.stored
     elif with_weights and path.is_dir():
         stored = _fetch_weights(name, revision, folder)

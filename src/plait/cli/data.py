@@ -44,7 +44,7 @@ def run(command: str, flags: Sequence[str]) -> int:
     )
     lines = list(preview(data, tokenizer, config.examples))
     if config.output_prefix is not None:
-        lines += export_indexed(data, Path(config.output_prefix).expanduser(), vocab_size)
+        lines += export_indexed(data, Path(config.output_prefix), vocab_size)
     say(*lines)
     return 0
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from os.path import expanduser
 from typing import Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from pydantic.fields import FieldInfo
 
 from plait.errors import UserError, did_you_mean
@@ -20,8 +21,10 @@ def _as_text(value: Any) -> Any:
     return str(value) if hasattr(value, "__fspath__") else value
 
 
-PathText = Annotated[str, BeforeValidator(_as_text)]
-TextList = Annotated[list[PathText], BeforeValidator(_as_list)]
+_Text = Annotated[str, BeforeValidator(_as_text)]
+PathText = Annotated[_Text, AfterValidator(expanduser)]  # no shell does it for a YAML file
+TextList = Annotated[list[_Text], BeforeValidator(_as_list)]
+PathList = Annotated[list[PathText], BeforeValidator(_as_list)]
 OneOrMore = BeforeValidator(_as_list)
 
 

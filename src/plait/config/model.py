@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import model_validator
 
-from plait.config.base import PathText, Settings, TextList, setting
+from plait.config.base import PathList, PathText, Settings, TextList, setting
 
 DtypeName = Literal["float32", "bfloat16", "float16"]
 LORA = ("tuner_type", "lora", "lora_llm")
@@ -29,7 +29,7 @@ class ModelSettings(Settings):
     tokenizer: PathText | None = setting(
         None, "a hub name or folder with a tokenizer, in place of the model's", defines_run=False
     )
-    adapters: TextList = setting(
+    adapters: PathList = setting(
         [], "a PEFT LoRA adapter to load onto --model", defines_run=False, max_length=1
     )
     torch_dtype: DtypeName | None = setting(
@@ -37,7 +37,7 @@ class ModelSettings(Settings):
         "the dtype of computation and of written weights; unset, a GPU computes in bfloat16, "
         "a CPU in float32, and weights are written in the source's dtype",
     )
-    external_plugins: TextList = setting(
+    external_plugins: PathList = setting(
         [], "Python files to run first, such as one that registers a family", defines_run=False
     )
     trust_remote_code: bool = setting(

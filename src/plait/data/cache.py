@@ -59,7 +59,7 @@ def load_tokenised(
     if not source.is_indexed:
         key += [encoder.identity, encoder.vocab_size, settings.strict]
         if encoder.placer is not None and encoder.placer.vision_root is not None:
-            key.append(str(Path(encoder.placer.vision_root).expanduser().resolve()))
+            key.append(str(Path(encoder.placer.vision_root).resolve()))
     folder = cache_folder() / f"{source.name}-{digest_of(key)[:24]}"
 
     def build(draft: Path, report: Report) -> dict[str, Any]:

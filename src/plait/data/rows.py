@@ -35,7 +35,8 @@ MEDIA_COLUMNS = {
     "videos": ("videos", "video"),
     "intervals": ("second_per_grid_ts",),
 }
-_MEDIA = (*MEDIA_COLUMNS["images"], *MEDIA_COLUMNS["videos"], "audios", "audio")
+_VISUAL = (*MEDIA_COLUMNS["images"], *MEDIA_COLUMNS["videos"])
+_MEDIA = (*_VISUAL, "audios", "audio")
 TASK_COLUMNS = {
     "label": ("label", "labels", "category", "class", "score", "target"),
     "rejected": ("rejected", "rejected_response", "rejected_messages"),
@@ -75,7 +76,7 @@ def column_name(spelt: str) -> str:
 
 def checked_renames(columns: Mapping[str, str]) -> tuple[tuple[str, str], ...]:
     for old, new in columns.items():
-        if column_name(new) not in (*KNOWN_COLUMNS, *TASK_COLUMNS, *_MEDIA[:4], "chosen", "_"):
+        if column_name(new) not in (*KNOWN_COLUMNS, *TASK_COLUMNS, *_VISUAL, "chosen", "_"):
             hint = did_you_mean(new, KNOWN_COLUMNS) or (
                 " Your column's name comes first. Plait's names include messages, query, response, "
                 "system and text, and _ sets a column aside."

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from plait import drafts
 from plait.config.shards import ShardsConfig
 from plait.data.conversation import Conversation
 from plait.data.media import frames
@@ -35,31 +36,27 @@ _DESCRIPTION = {
 
 def write_shards(config: ShardsConfig) -> tuple[dict[str, int], Path]:
     """Each shard's number of samples, and the folder that their paths start from."""
-    target = Path(config.output_dir).expanduser().resolve()
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise UserError(f"--output_dir {config.output_dir} is not empty. Choose a new folder.")
+    target = drafts.new_output_dir(config.output_dir)
     splits = {
         "train": find_sources(config.dataset, "--dataset"),
         "val": find_sources(config.val_dataset, "--val_dataset"),
     }
     if sampled := next((s for s in chain(*splits.values()) if s.rows), None):
         raise UserError(f"{sampled.spec}#{sampled.rows}: shards take every row. Leave out the #.")
-    root = Path(config.vision_root or splits["train"][0].files[0].parent).expanduser().resolve()
-    draft = target.with_name(f".{target.name}.partial")
+    root = Path(config.vision_root or splits["train"][0].files[0].parent).resolve()
+    draft = drafts.draft_path(target)
+    counts: dict[str, int] = {}
     try:
-        shutil.rmtree(draft, ignore_errors=True)
-        (draft / META_FOLDER).mkdir(parents=True)
-        counts: dict[str, int] = {}
-        parts = {
-            split: _write_split(draft, _samples(sources, root, config), counts, config)
-            for split, sources in splits.items()
-        }
-        if not parts["train"]:
-            raise UserError(f"{config.dataset[0]} has no rows.")
-        _describe(draft / META_FOLDER, parts | {"test": []}, counts)
-        draft.replace(target)
-    except OSError as error:
-        raise UserError(f"{target} cannot be written: {error.strerror}.") from None
+        with drafts.writing(target):
+            drafts.begin(draft)
+            parts = {
+                split: _write_split(draft, _samples(sources, root, config), counts, config)
+                for split, sources in splits.items()
+            }
+            if not parts["train"]:
+                raise UserError(f"{config.dataset[0]} has no rows.")
+            _describe(draft / META_FOLDER, parts | {"test": []}, counts)
+            drafts.publish(draft, target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return counts, root
@@ -134,6 +131,7 @@ def _write_shard(path: Path, samples: list[Sample], first_key: int) -> None:
 
 
 def _describe(meta: Path, parts: dict[str, list[str]], counts: dict[str, int]) -> None:
+    meta.mkdir()
     (meta / "dataset.yaml").write_text(yaml.safe_dump(_DESCRIPTION))
     (meta / "split.yaml").write_text(yaml.safe_dump({"split_parts": parts, "exclude": []}))
     (meta / ".info.yaml").write_text(yaml.safe_dump({"shard_counts": counts}))  # Energon 6 and 7

@@ -39,7 +39,7 @@ def load_tokenizer(
     """The tokenizer in a local folder. `chat_template` is a .jinja file to use instead."""
     from transformers import AutoTokenizer
 
-    template = None if chat_template is None else _read_template(Path(chat_template).expanduser())
+    template = None if chat_template is None else _read_template(Path(chat_template))
     patterns = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
     if not any(path for pattern in patterns for path in folder.glob(pattern)):
         raise UserError(f"{folder} has no tokenizer files. {_GIVE_TOKENIZER}")

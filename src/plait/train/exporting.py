@@ -13,6 +13,7 @@ from plait.checkpoint.megatron.writing import MegatronExporter
 from plait.checkpoint.pieces import Pieces
 from plait.checkpoint.source import ModelSource, open_model
 from plait.config import ExportConfig
+from plait.drafts import new_output_dir
 from plait.errors import UserError
 from plait.parallel.sharding import FirstOf, TensorSource
 from plait.parallel.world import World
@@ -20,9 +21,7 @@ from plait.parallel.world import World
 
 def export(config: ExportConfig) -> list[str]:
     """Returns what the user should be told."""
-    target = Path(config.output_dir).resolve()
-    if target.exists() and (target.is_file() or any(target.iterdir())):
-        raise UserError(f"--output_dir {config.output_dir} is not empty. Choose a new folder.")
+    target = new_output_dir(config.output_dir)
     source = open_model(config)
     _check_request(config, source)
 

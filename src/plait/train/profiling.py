@@ -11,7 +11,7 @@ from typing import Any
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
-from plait.checkpoint.files import writing
+from plait.drafts import writing
 from plait.parallel.world import World
 from plait.terminal import say
 

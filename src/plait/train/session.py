@@ -16,6 +16,7 @@ from plait.checkpoint.pieces import Piece, Pieces, write_pieces
 from plait.checkpoint.source import open_model
 from plait.config import Config
 from plait.data import chat_template_to_export
+from plait.drafts import is_taken
 from plait.errors import UserError
 from plait.objectives.tokens import TokenObjective
 from plait.optim.schedule import Schedule
@@ -99,7 +100,7 @@ class Session:
     def export(self, folder: str | PathLike[str], *, merge_lora: bool = False) -> None:
         """Write the model or the adapter to a new folder, without resume state."""
         world, source, config, target = self._world, self._setup.source, self.config, Path(folder)
-        if world.from_main(lambda: target.exists() and any(target.iterdir())):
+        if world.from_main(lambda: is_taken(target)):
             raise UserError(f"{target} is not empty. Export to a new folder.")
         is_whole = merge_lora or source.blueprint.lora is None
         if not is_whole and (source.base is None or source.megatron):

@@ -42,7 +42,7 @@ class Placed(NamedTuple):
 def locator_for(data_file: str, vision_root: str | None) -> frames.Locator:
     """Shards come from elsewhere more often than not, so their paths are always fenced in."""
     if vision_root is not None:
-        return frames.Locator(Path(vision_root).expanduser(), is_fence=True)
+        return frames.Locator(Path(vision_root), is_fence=True)
     if data_file.lower().endswith(".tar"):
         return frames.Locator(data_set_folder(Path(data_file)), is_fence=True)
     return frames.Locator(Path(data_file).parent, is_fence=False)
@@ -160,7 +160,7 @@ def placer_for(
 ) -> Placer | None:
     """From transformers' config and the model's folder. None for a model that reads text only."""
     root = settings.vision_root
-    if root is not None and not Path(root).expanduser().is_dir():
+    if root is not None and not Path(root).is_dir():
         raise UserError(f"--vision_root {root}: no such folder.")
     format = format_of(model_config, folder, tokenizer, settings.max_pixels)
     return Placer(format, tokenizer, root) if format else None

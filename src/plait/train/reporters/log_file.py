@@ -6,7 +6,8 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from plait.checkpoint.files import replace_file, writing
+from plait.checkpoint.files import replace_file
+from plait.drafts import writing
 from plait.train.metrics import Record
 from plait.train.reporters.reporter import Reporter
 
