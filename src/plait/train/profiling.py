@@ -1,5 +1,6 @@
 """`--profile`: a trace of one step, and its time by part."""
 
+import os
 import re
 import time
 from collections import Counter
@@ -29,6 +30,7 @@ _PARTS = {
 @contextmanager
 def profiled(world: World, folder: Path, step: int) -> Iterator[None]:
     """Every rank writes its trace, and the main one says where its time went."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it prints lines of its own
     on_gpu = world.device.type == "cuda"
     with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu]) as profiler:
         start = time.perf_counter()
