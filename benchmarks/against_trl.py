@@ -3,7 +3,7 @@
     python benchmarks/against_trl.py ROWS.jsonl [--tuner lora] [--peers best defaults]
 
 Rows have `instruction`, `input` and `output`. Each run is a process of its own, in fp32. Its first
-step warms up, and is not timed. Matrix products alone are timed before and after Plait's.
+step warms up, and is not timed. Matrix products alone are timed between Plait's steps.
 """
 
 import argparse
@@ -38,7 +38,7 @@ def conversations(options):
         ]
 
 
-def product_rate(size=1536, seconds=3):
+def product_rate(size=1536, seconds=1.5):
     """TFLOP/s that square fp32 products sustain, in the library that Plait picks here."""
     import torch
 
@@ -55,7 +55,13 @@ def product_rate(size=1536, seconds=3):
 
 
 def run_plait(options, folder):
-    from plait import Config, Trainer
+    from plait import Callback, Config, Trainer
+
+    rates = []
+
+    class Probe(Callback):
+        def on_log(self, *_):  # which the steps' clock leaves out
+            rates.append(product_rate())
 
     rows = folder / "rows.jsonl"
     rows.write_text("".join(json.dumps({"messages": m}) + "\n" for m in conversations(options)))
@@ -76,9 +82,7 @@ def run_plait(options, folder):
         logging_steps=1,
         no_save_optim=True,
     )
-    rates = [product_rate()]
-    Trainer(config).train()
-    rates.append(product_rate())
+    Trainer(config, callbacks=[Probe()]).train()
     log = [json.loads(line) for line in (folder / "logging.jsonl").read_text().splitlines()]
     seconds = sum(line["step_time"] for line in log[1:])
     return {
@@ -175,16 +179,18 @@ def compare(options):
                 sys.exit("The programs did not train on the same tokens.")
     ours = [results["plait"] for results in rounds]
     rate = statistics.median(result["product_tflops"] for result in ours)
-    share = statistics.median(result["tflops"] / result["product_tflops"] for result in ours)
-    print(
-        f"Plait's useful operations, median: {share:.0%} of the products' {rate * 1e3:.0f} GFLOP/s"
-    )
+    share = spread([result["tflops"] / result["product_tflops"] for result in ours])
+    print(f"Plait's useful operations / the products' {rate * 1e3:.0f} GFLOP/s: {share}")
     for peer in options.peers:
         speed, memory = (
-            statistics.median(results["plait"][key] / results[peer][key] for results in rounds)
+            spread([results["plait"][key] / results[peer][key] for results in rounds])
             for key in ("speed", "gib")
         )
-        print(f"Plait / TRL {peer}, median ratio: speed {speed:.2f}, peak memory {memory:.2f}")
+        print(f"Plait / TRL {peer}: speed {speed}, peak memory {memory}")
+
+
+def spread(ratios):
+    return f"median {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def main():

@@ -1,6 +1,8 @@
 """The memory that `plait plan` estimates, beside the peak that the same run then logs.
 
-python benchmarks/memory_estimate.py [--only N ...]
+    python benchmarks/memory_estimate.py [--only N ...] [--rows ROWS.jsonl] [--pairs PAIRS.json]
+
+The models are random, and so are their rows. With conversations or pairs, public models run too.
 """
 
 import argparse
@@ -36,16 +38,28 @@ RUNS = [
     ("experts", 1024, ""),
     ("experts", 1024, f"{TWO} --expert_model_parallel_size 2"),
 ]
+PUBLIC = {"SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct", "GPT-2": "openai-community/gpt2"}
+ON_ROWS = [
+    ("SmolLM2", 1024, ""),
+    ("SmolLM2", 1024, "--tuner_type lora"),
+    ("SmolLM2", 1024, f"{TWO} --layout auto"),
+    ("GPT-2", 1024, ""),
+]
+ON_PAIRS = [("SmolLM2", 512, "--tuner_type lora --stage dpo")]
 
 
-def measure(folder, model, length, flags):
-    shape, changes = MODELS[model]
-    config = write_model(folder / "model", shape, **changes)
-    rows = write_rows(folder / "rows.jsonl", random_tokens(8, length, config["vocab_size"]))
-    flags = f"--max_length {length} --global_batch_size 2 --train_iters 1 {flags}".split()
-    flags += ["--model", folder / "model", "--dataset", rows, "--output_dir", folder / "run"]
-
-    line = [sys.executable, "-m", "plait", "sft", *flags, "--no_save_optim", "true"]
+def measure(folder, model, length, flags, rows):
+    if rows is None:
+        shape, changes = MODELS[model]
+        config = write_model(model := folder / "model", shape, **changes)
+        rows = write_rows(folder / "rows.jsonl", random_tokens(8, length, config["vocab_size"]))
+        flags = f"--global_batch_size 2 --train_iters 1 {flags}"
+    else:
+        model, rows, flags = PUBLIC[model], f"{rows}#16", f"--global_batch_size 8 {flags}"
+    flags, _, stage = flags.partition("--stage ")
+    line = [sys.executable, "-m", "plait", stage or "sft", *flags.split(), "--model", model]
+    line += ["--dataset", rows, "--max_length", str(length), "--output_dir", folder / "run"]
+    line += ["--no_save_optim", "true"]
     summary = subprocess.run(line, stdout=subprocess.PIPE, text=True, check=True).stdout
     estimate = float(re.search(r"needs about ([\d.]+)", summary)[1])
     return estimate, read_log(folder / "run")[-1]["peak_memory_gib"]
@@ -53,12 +67,18 @@ def measure(folder, model, length, flags):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--only", type=int, nargs="+", default=range(len(RUNS)))
+    parser.add_argument("--only", type=int, nargs="+")
+    parser.add_argument("--rows", type=Path)
+    parser.add_argument("--pairs", type=Path)
+    options = parser.parse_args()
+    runs = [(*run, None) for run in RUNS]
+    for public, rows in ((ON_ROWS, options.rows), (ON_PAIRS, options.pairs)):
+        runs += [(*run, rows) for run in public if rows]
     print(f"{'':<3}{'model':<9}{'length':>6}{'estimate':>10}{'peak GiB':>10}{'error':>7}  flags")
-    for number in parser.parse_args().only:
-        model, length, flags = RUNS[number]
+    for number in options.only or range(len(runs)):
+        model, length, flags, rows = runs[number]
         with tempfile.TemporaryDirectory() as folder:
-            estimate, peak = measure(Path(folder), model, length, flags)
+            estimate, peak = measure(Path(folder), model, length, flags, rows)
         figures = f"{length:>6}{estimate:>10.2f}{peak:>10.2f}{estimate / peak - 1:>+7.0%}"
         print(f"{number:<3}{model:<9}{figures}  {flags}", flush=True)
 
