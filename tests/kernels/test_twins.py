@@ -213,6 +213,16 @@ def test_bfloat16_products_add_to_an_fp32_gradient(device):
     assert torch.equal(total, 1000.25 + grad.float().t() @ inputs.float())
 
 
+def test_a_gpus_widening_product_has_the_right_shape_and_dtype(monkeypatch):
+    monkeypatch.setattr(matmul, "_widens_in_products", lambda device: True)
+    monkeypatch.delattr(matmul, "weight_gradient")  # the way round it
+    with torch.device("meta"):
+        grad, inputs = torch.empty(40, 16).bfloat16(), torch.empty(40, 24).bfloat16()
+        total = torch.empty(16, 24)
+    assert matmul.add_weight_gradient(total, grad, inputs) is total
+    assert (total.shape, total.dtype) == ((16, 24), torch.float32)
+
+
 def test_postponed_weight_gradients_add_up():
     inputs, weight = randn((5, 8), (3, 8))
     weight.requires_grad_()
