@@ -12,7 +12,7 @@ from plait.config.layout import LayoutSettings
 from plait.config.model import ModelSettings, TuningSettings
 from plait.config.optimizer import OptimizerSettings
 from plait.config.output import OutputSettings
-from plait.config.speed import SpeedSettings
+from plait.config.speed import KernelSettings, SpeedSettings
 from plait.config.steps import BatchSettings, DurationSettings
 from plait.config.task import TaskSettings
 from plait.config.vision import MediaSettings, VisionTuningSettings
@@ -32,6 +32,7 @@ class Config(
     MtpSettings,
     MtpTrainingSettings,
     LayoutSettings,
+    KernelSettings,
     SpeedSettings,
     OutputSettings,
 ):
@@ -71,6 +72,7 @@ class EvalConfig(
     BatchSettings,
     MtpSettings,
     LayoutSettings,
+    KernelSettings,
 ):
     """The settings of `plait eval`."""
 
@@ -117,7 +119,7 @@ class ChatSettings(Settings):
     seed: int = setting(42, "fixes the sampling", ge=0)
 
 
-class ChatConfig(ModelSettings, ChatSettings, MediaSettings):
+class ChatConfig(ModelSettings, ChatSettings, MediaSettings, KernelSettings):
     """The settings of `plait chat`."""
 
 

@@ -57,7 +57,7 @@ IGNORED = _by_name(
             attention_backend attention_softmax_in_fp32 attn_impl batch_p2p_comm
             bias_activation_fusion bias_dropout_fusion bridge_backend cp_comm_type
             cp_partition_mode cross_entropy_fusion_impl cross_entropy_loss_fusion ddp_backend
-            deterministic_mode distributed_backend gradient_accumulation_fusion local_rank
+            distributed_backend gradient_accumulation_fusion local_rank
             manual_gc manual_gc_eval manual_gc_interval manual_gc_steps masked_softmax_fusion
             mlp_padding_free moe_enable_deepep moe_grouped_gemm moe_permute_fusion
             moe_router_dtype moe_shared_expert_overlap moe_token_dispatcher_type

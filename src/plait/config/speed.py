@@ -9,6 +9,17 @@ from plait.config.base import Settings, setting
 _speed = partial(setting, defines_run=False)
 
 
+class KernelSettings(Settings):
+    topic = "kernels"
+
+    kernels: Literal["fast", "plain"] = _speed(
+        "fast", "plain runs every operation in stock PyTorch, to rule out a faulty kernel"
+    )
+    deterministic_mode: bool = _speed(
+        False, "use only kernels that give the same bits every time; a GPU is slower for it"
+    )
+
+
 class SpeedSettings(Settings):
     topic = "speed and memory"
 

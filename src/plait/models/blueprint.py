@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from plait.kernels.table import KernelTable
 from plait.models.decoder import Decoder
 from plait.models.families import Family
 from plait.models.layers.context import TrainingOptions
@@ -30,8 +31,10 @@ class Blueprint:
     frozen: tuple[str, ...] = ()  # patterns that match the start of a parameter's name
     frozen_components: frozenset[Component] = frozenset()
 
-    def build(self, stage: Stage, mesh: Mesh, options: TrainingOptions) -> Decoder:
-        decoder = Decoder(self.spec, stage, mesh, options)
+    def build(
+        self, stage: Stage, mesh: Mesh, options: TrainingOptions, kernels: KernelTable
+    ) -> Decoder:
+        decoder = Decoder(self.spec, stage, mesh, options, kernels)
         if self.lora is not None:
             add_adapters(decoder, self.lora, mesh.tp.rank)
         for name, spec in parameter_specs(decoder).items():
@@ -53,7 +56,8 @@ class Blueprint:
 
     @cached_property
     def _whole(self) -> Decoder:
-        return self.build(Stage(range(len(self.spec.layers))), Mesh(), TrainingOptions())
+        stage = Stage(range(len(self.spec.layers)))
+        return self.build(stage, Mesh(), TrainingOptions(), KernelTable())
 
     @cached_property
     def parameters(self) -> dict[str, ParameterSpec]:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from plait.batch import Microbatch
 from plait.kernels.attention import Documents
+from plait.kernels.table import KernelTable
 from plait.models.block import Block, MtpHead
 from plait.models.layers.context import (
     BuildContext,
@@ -31,7 +32,14 @@ from plait.parallel.tensor import TensorParallel
 class Decoder(nn.Module):
     """Built on the meta device. Parameters have the same names on every layout."""
 
-    def __init__(self, spec: ModelSpec, stage: Stage, mesh: Mesh, options: TrainingOptions) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        stage: Stage,
+        mesh: Mesh,
+        options: TrainingOptions,
+        kernels: KernelTable,
+    ) -> None:
         super().__init__()
         self.spec, self.stage, self.options = spec, stage, options
         self.tp = TensorParallel(mesh.tp, mesh.layout.sequence_parallel and mesh.tp.size > 1)
@@ -44,6 +52,7 @@ class Decoder(nn.Module):
             mesh.cp,
             mesh.ep,
             options,
+            kernels,
         )
         if stage.is_first or (stage.is_last and spec.embeds_at_both_ends):
             self.embedding = TokenMatrix(context, spec.vocab_size, spec.padding_id)

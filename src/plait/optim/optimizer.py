@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from plait.config import Config
+from plait.kernels.table import KernelTable
 from plait.optim.groups import Rule, rates_of, rule_for, suits_muon
 from plait.optim.muon import Muon
 from plait.optim.schedule import Schedule
@@ -51,6 +52,7 @@ class Optimizer:
         mesh: Mesh,
         config: Config,
         schedule: Schedule,
+        kernels: KernelTable,
         *,
         scales_loss: bool,
         components: Collection[Component] = (),

@@ -153,13 +153,15 @@ def training_engine(
     """With an optimizer, and as yet without weights."""
     options = training_options(config, blueprint, world.device)
     dtype = compute_dtype(config.torch_dtype, world.device)
-    engine = Engine(blueprint, placement, placement.connect(world), dtype, config, options)
+    kernels = devices.kernel_table(config, world.device, dtype)
+    engine = Engine(blueprint, placement, placement.connect(world), dtype, config, kernels, options)
     scales_loss = dtype == torch.float16
     engine.optimizer = Optimizer(
         engine.store.trained,
         engine.mesh,
         config,
         schedule,
+        kernels,
         scales_loss=scales_loss,
         components=blueprint.trained_components,
     )
@@ -170,6 +172,11 @@ def add_reference(engine: Engine, setup: Setup) -> None:
     """A frozen second model on the same ranks, if the task needs one."""
     if (source := setup.reference) is not None:
         engine.reference = Engine(
-            source.blueprint, setup.placement, engine.mesh, engine.dtype, setup.config
+            source.blueprint,
+            setup.placement,
+            engine.mesh,
+            engine.dtype,
+            setup.config,
+            engine.kernels,
         )
         engine.reference.store.load(source.weights(setup.config.seed))

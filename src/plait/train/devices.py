@@ -10,9 +10,11 @@ from pathlib import Path
 import torch
 
 from plait.config import Config
+from plait.config.speed import KernelSettings
 from plait.errors import UserError
 from plait.kernels.compiling import has_compiler
 from plait.kernels.matmul import product
+from plait.kernels.table import KernelTable, Target
 
 # NVIDIA's dense 16-bit TFLOP/s, by words of the device's name. The first match counts.
 _PEAKS = {
@@ -34,6 +36,12 @@ def compiles(config: Config, device: torch.device) -> bool:
     if config.compile is None:
         return device.type == "cuda" and has_compiler(device)
     return config.compile
+
+
+def kernel_table(config: KernelSettings, device: torch.device, dtype: torch.dtype) -> KernelTable:
+    is_compiled = isinstance(config, Config) and compiles(config, device)
+    target = Target(device, dtype, is_compiled, config.deterministic_mode)
+    return KernelTable(target, plain=config.kernels == "plain")
 
 
 def check(config: Config, device: torch.device) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from plait.batch import Example, Microbatch, Sample, Stat, Stats, add_stats
 from plait.config.steps import BatchSettings
+from plait.kernels.table import KernelTable
 from plait.models.blueprint import EMBEDDING, Blueprint
 from plait.models.layers.context import Pass, Step, TrainingOptions
 from plait.models.layers.router import GLOBAL_BALANCE
@@ -31,10 +32,11 @@ class Engine:
         mesh: Mesh,
         dtype: torch.dtype,
         batches: BatchSettings,
+        kernels: KernelTable,
         training: TrainingOptions | None = None,
     ) -> None:
         """Without `training`, every weight is frozen. Weights come from `store.load`."""
-        self.blueprint, self.mesh, self.dtype = blueprint, mesh, dtype
+        self.blueprint, self.mesh, self.dtype, self.kernels = blueprint, mesh, dtype, kernels
         self.optimizer: Optimizer | None = None
         # Without one, the reference is the model less its adapter.
         self.reference: Engine | None = None
@@ -44,7 +46,7 @@ class Engine:
         self._left_out = [0, 0]  # by this rank, in the last training pass
 
         stages = placement.stages[mesh.pp.rank :: mesh.pp.size]
-        self.decoders = [blueprint.build(stage, mesh, self._options) for stage in stages]
+        self.decoders = [blueprint.build(stage, mesh, self._options, kernels) for stage in stages]
         if training is None:
             for decoder in self.decoders:
                 decoder.requires_grad_(False)

@@ -9,7 +9,7 @@ from plait.data import Data
 from plait.errors import UserError
 from plait.objectives.objective import Objective
 from plait.parallel.world import World
-from plait.train import build
+from plait.train import build, devices
 from plait.train.engine import Engine
 from plait.train.metrics import Record, Sums
 from plait.train.reporters.console import show_summary
@@ -43,7 +43,11 @@ def evaluate_model(world: World, config: EvalConfig) -> Record:
     if world.is_main:
         show_summary(config.model, source, placement, world.device, setup.dtype, data, notes)
 
-    engine = Engine(source.blueprint, placement, placement.connect(world), setup.dtype, config)
+    mesh, kernels = (
+        placement.connect(world),
+        devices.kernel_table(config, world.device, setup.dtype),
+    )
+    engine = Engine(source.blueprint, placement, mesh, setup.dtype, config, kernels)
     engine.store.load(source.weights())
     build.add_reference(engine, setup)
     world.barrier()

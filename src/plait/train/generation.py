@@ -19,6 +19,7 @@ from plait.models.layers.context import Pass
 from plait.models.readout import Readout
 from plait.parallel.collate import collate
 from plait.parallel.world import World, choose_device
+from plait.train import devices
 from plait.train.build import open_placer, open_tokenizer
 from plait.train.engine import Engine
 from plait.train.placement import Placement, compute_dtype
@@ -47,7 +48,8 @@ class Chat:
         placement = Placement.of(LayoutSettings(), source.blueprint.spec, ranks=1)
         dtype = compute_dtype(config.torch_dtype, world.device)
         mesh = placement.connect(world)
-        self._engine = Engine(source.blueprint, placement, mesh, dtype, BatchSettings())
+        kernels = devices.kernel_table(config, world.device, dtype)
+        self._engine = Engine(source.blueprint, placement, mesh, dtype, BatchSettings(), kernels)
         self._engine.store.load(source.weights())
         self._generator = torch.Generator(world.device).manual_seed(config.seed)
         self.reset()

@@ -10,6 +10,7 @@ from plait.batch import Microbatch, Stat, Subset
 from plait.kernels.attention import Documents
 from plait.kernels.fp8 import Fp8Products
 from plait.kernels.projection import Postponed
+from plait.kernels.table import KernelTable
 from plait.parallel.collectives import Group, unchanged, with_backward
 from plait.parallel.tensor import TensorParallel
 
@@ -42,6 +43,7 @@ class BuildContext:
     cp: Group
     ep: Group
     options: TrainingOptions
+    kernels: KernelTable
 
 
 @dataclass(frozen=True)

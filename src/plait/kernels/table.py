@@ -1,0 +1,140 @@
+"""The kernel table, which chooses how a run computes each operation.
+
+An operation lists its fast kernels and its plain twin. A layer asks the table for one when it is
+built. On a GPU, the table first compares the kernel with the twin on a small input.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
+
+import torch
+from torch import Tensor
+
+F = TypeVar("F")
+
+# The largest relative error of a kernel's results against its twin's. Rounding stays well below
+# it, and a miscompiled kernel is off by far more.
+_TOLERANCES = {torch.float32: 1e-2, torch.float16: 2e-2, torch.bfloat16: 5e-2}
+
+
+@dataclass(frozen=True)
+class Target:
+    """What the kernels will run on."""
+
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    dtype: torch.dtype = torch.float32
+    compiles: bool = False
+    deterministic: bool = False
+
+    @property
+    def capability(self) -> tuple[int, int]:
+        """The GPU's compute capability: (8, 0) is Ampere, and (9, 0) is Hopper."""
+        return torch.cuda.get_device_capability(self.device)
+
+    def random(self, *shapes: tuple[int, ...], dtype: torch.dtype | None = None) -> list[Tensor]:
+        """Normal inputs for a trial, which are the same at every call."""
+        generator = torch.Generator().manual_seed(0)
+        tensors = (torch.randn(shape, generator=generator) for shape in shapes)
+        return [tensor.to(self.device, dtype or self.dtype) for tensor in tensors]
+
+
+@dataclass(frozen=True)
+class Kernel(Generic[F]):
+    name: str
+    function: F
+    # Given the target and the layer's sizes, what the kernel needs and lacks there, if anything.
+    # The text completes "... is faster, and needs".
+    lacks: Callable[..., str | None] = lambda *_: None
+    devices: tuple[str, ...] = ("cuda",)
+
+
+@dataclass(frozen=True, eq=False)
+class Operation(Generic[F]):
+    name: str
+    fast: tuple[Kernel[F], ...]  # the fastest first
+    twin: Kernel[F]  # runs on every device, at every size
+    # Given a kernel's function, the target and the layer's sizes, its results on a small input.
+    trial: Callable[..., Sequence[Tensor]]
+    tolerance: float | None = None  # where the kernels differ by more than the dtype's rounding
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One row of the table."""
+
+    operation: str
+    kernel: str
+    advice: str | None = None  # what would make it faster
+    failures: tuple[str, ...] = ()  # of the faster kernels that failed their trial
+
+
+class KernelTable:
+    def __init__(self, target: Target | None = None, *, plain: bool = False) -> None:
+        """With `plain`, every operation takes its twin."""
+        self.target, self._plain = target or Target(), plain
+        self._checks = self.target.device.type == "cuda"
+        self._chosen: dict[tuple[Operation, tuple], tuple[Any, Choice]] = {}
+
+    def choose(self, operation: Operation[F], *sizes: Any) -> F:
+        """The fastest kernel that works at these sizes, whose meaning is the operation's own."""
+        if (operation, sizes) not in self._chosen:
+            self._chosen[operation, sizes] = self._find(operation, sizes)
+        return self._chosen[operation, sizes][0]
+
+    @property
+    def choices(self) -> list[Choice]:
+        return list(dict.fromkeys(choice for _, choice in self._chosen.values()))
+
+    def _find(self, operation: Operation[F], sizes: tuple) -> tuple[F, Choice]:
+        advice, failures = None, []
+        for kernel in () if self._plain else operation.fast:
+            if self.target.device.type not in kernel.devices:
+                continue
+            if lack := kernel.lacks(self.target, *sizes):
+                advice = f"{kernel.name} is faster, and needs {lack}"
+            elif failure := self._failure_of(kernel, operation, sizes):
+                failures.append(f"{kernel.name} {failure}")
+            else:
+                break
+        else:
+            kernel = operation.twin
+        return kernel.function, Choice(operation.name, kernel.name, advice, tuple(failures))
+
+    def _failure_of(self, kernel: Kernel[F], operation: Operation[F], sizes: tuple) -> str | None:
+        if not self._checks:
+            return None
+        with torch.enable_grad():
+            expected = operation.trial(operation.twin.function, self.target, *sizes)
+            try:
+                actual = operation.trial(kernel.function, self.target, *sizes)
+                error = largest_error(actual, expected)
+            except Exception as raised:  # Compilers and libraries have their own kinds of error.
+                return f"raised {type(raised).__name__}: {' '.join(str(raised).split())[:200]}"
+        if error <= (operation.tolerance or _TOLERANCES[self.target.dtype]):
+            return None
+        return f"differs from its twin by {error:.1e}"
+
+
+def largest_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    """Return the largest relative distance within a pair, or NaN if any value is NaN."""
+    errors = []
+    for found, wanted in zip(actual, expected, strict=True):
+        if found.shape != wanted.shape:
+            raise ValueError(f"a result of {list(found.shape)}, not {list(wanted.shape)}")
+        distance = (found.detach().double() - wanted.detach().double()).norm()
+        errors.append(distance / wanted.detach().double().norm().clamp(min=1e-30))
+    return torch.stack(errors).max().item()
+
+
+def with_gradients(function: Callable[..., Any], *inputs: Tensor) -> list[Tensor]:
+    """Return the function's outputs and its inputs' gradients, as the results of a trial."""
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    result = function(*leaves)
+    outputs = [result] if isinstance(result, Tensor) else list(result)
+    # A constant direction would give a norm's input no gradient at all.
+    directions = [
+        torch.arange(output.numel(), device=output.device).sin().view(output.shape).to(output.dtype)
+        for output in outputs
+    ]
+    return [*outputs, *torch.autograd.grad(outputs, leaves, directions)]
