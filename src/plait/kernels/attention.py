@@ -15,6 +15,7 @@ from torch import Tensor
 
 # Queries that share one explicit mask, so that a mask's size is linear in the length.
 _QUERY_BLOCK = 1024
+CHUNK = 64  # tokens, in the delta rule's kernels
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,16 @@ class Documents:
         """[tokens] each one's document."""
         owners = torch.repeat_interleave(torch.tensor(self.lengths))
         return owners.to(self.device, non_blocking=True)
+
+    @cached_property
+    def chunks(self) -> Tensor:
+        """[chunks, 2] each one's document, and its place among that document's chunks."""
+        pairs = [
+            (document, start // CHUNK)
+            for document, length in enumerate(self.lengths)
+            for start in range(0, length, CHUNK)
+        ]
+        return torch.tensor(pairs, dtype=torch.int32).to(self.device, non_blocking=True)
 
 
 def plain_attention(
