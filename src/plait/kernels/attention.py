@@ -25,14 +25,12 @@ class Documents:
 
     @cached_property
     def offsets(self) -> Tensor:
-        offsets = torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32)
-        return offsets.to(self.device, non_blocking=True)
+        return self._to_device(torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32))
 
     @cached_property
     def owners(self) -> Tensor:
         """[tokens] each one's document."""
-        owners = torch.repeat_interleave(torch.tensor(self.lengths))
-        return owners.to(self.device, non_blocking=True)
+        return self._to_device(torch.repeat_interleave(torch.tensor(self.lengths)))
 
     @cached_property
     def chunks(self) -> Tensor:
@@ -42,7 +40,12 @@ class Documents:
             for document, length in enumerate(self.lengths)
             for start in range(0, length, CHUNK)
         ]
-        return torch.tensor(pairs, dtype=torch.int32).to(self.device, non_blocking=True)
+        return self._to_device(torch.tensor(pairs, dtype=torch.int32))
+
+    def _to_device(self, values: Tensor) -> Tensor:
+        if self.device.type != "cuda":
+            return values
+        return values.pin_memory().to(self.device, non_blocking=True)
 
 
 def plain_attention(

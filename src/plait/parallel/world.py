@@ -31,6 +31,7 @@ class World:
     size: int = 1
     local_rank: int = 0
     control: dist.ProcessGroup | None = None  # on the host, and without a practical timeout
+    local_size: int = 1  # ranks on this machine
 
     @property
     def is_main(self) -> bool:
@@ -121,7 +122,7 @@ def join_world(store: dist.Store, rank: int, size: int, local_rank: int, local_s
         torch.set_num_threads(max(1, torch.get_num_threads() // local_size))
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-    return World(device, rank, size, local_rank, _control_group())
+    return World(device, rank, size, local_rank, _control_group(), local_size)
 
 
 def _control_group() -> dist.ProcessGroup:

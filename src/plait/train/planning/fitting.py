@@ -23,7 +23,7 @@ def job_here(
     world: World, config: Config, blueprint: Blueprint, dtype: torch.dtype, data: Data | None
 ) -> Job:
     """The same on every rank."""
-    ranks_here = max(world.gather(world.local_rank)) + 1
+    ranks_here = max(world.gather(world.local_size))
     memory = min(world.gather(devices.memory_bytes(world.device, ranks_here)))
     memory_allowed = config.gpu_memory * GIB if config.gpu_memory else memory
     machine = Machine(world.device.type, world.size, ranks_here, memory_allowed, dtype.itemsize)
