@@ -4,12 +4,12 @@ import math
 from dataclasses import dataclass, replace
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from plait.kernels.delta_rule import causal_convolution, delta_rule
-from plait.models.layers.context import BuildContext, KeyValueCache, Stream
+from plait.kernels.attention import CHUNK
+from plait.kernels.gated_norm import GATED_NORM
+from plait.kernels.recurrence import DELTA_RULE, History, Projections, Sizes, Weights, recur_further
+from plait.models.layers.context import BuildContext, Stream
 from plait.models.layers.linear import ColumnLinear, RowLinear, columns_of
 from plait.models.layers.norm import NormSpec
 from plait.models.layers.rotary import TINY_HEAD_DIM
@@ -36,9 +36,15 @@ class DeltaNetSpec:
         projections = 2 * hidden_size * (2 * keys + 3 * values + 2 * self.value_heads)
         return length * (projections + 6 * values * self.key_dim)
 
-    def kept(self, hidden_size: int) -> Kept:
+    def kept(self, hidden_size: int, fast: bool = False) -> Kept:
+        """With `fast`, the layer runs fla's kernels and the compiled norm."""
         keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
-        return Kept(2 * keys + 5 * values, values, passing=60 * values)
+        if not fast:
+            return Kept(2 * keys + 4 * values, values, passing=60 * values)
+        # fla keeps the convolution's outputs too, and a triangular matrix for each chunk. Its
+        # backward pass makes each chunk's state, and that state's gradient.
+        triangles, states = self.value_heads * CHUNK, values * self.key_dim / CHUNK
+        return Kept(4 * keys + 4 * values + triangles, values, passing=9 * values + 2 * states)
 
     def objection_to_tp(self, tp: int) -> str | None:
         if self.key_heads % tp:
@@ -81,75 +87,52 @@ class DeltaNet(Sublayer):
         self.norm = NormSpec("rms", spec.eps).build(spec.value_dim, partial_gradient=True)
         self.output = RowLinear(context, values, bias=False)
 
+        # After the CP ranks' exchange, each has an equal share of the heads, zero heads included.
+        share = math.ceil(self._key_heads / context.cp.size)
+        sharing = spec.value_heads // spec.key_heads
+        sizes = Sizes(share, sharing, spec.key_dim, spec.value_dim, spec.convolution_width)
+        self._recurrence = context.kernels.choose(DELTA_RULE, sizes)
+        self._gated_norm = context.kernels.choose(
+            GATED_NORM, self._key_heads * sharing, spec.value_dim, spec.eps
+        )
+
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
-        def by_head(*layers: ColumnLinear) -> Tensor:
-            """[tokens, key heads, channels]: each with the value heads that share it."""
-            parts = (spread(part, stream.subset) for part in columns_of(layers, x, stream))
-            return torch.cat([part.unflatten(1, (self._key_heads, -1)) for part in parts], dim=2)
+        layers = (self.query, self.key, self.value, self.strength, self.decay, self.gate)
+        *parts, gate = columns_of(layers, x, stream)
+        parts = [spread(part, stream.subset).unflatten(1, (self._key_heads, -1)) for part in parts]
+        read = take(self._recur_over_all_tokens(Projections(*parts), stream), stream.subset)
+        by_value_head = (len(x), -1, self.spec.value_dim)
+        gated = self._gated_norm(
+            read.reshape(by_value_head), gate.view(by_value_head), self.norm.weight, self.spec.eps
+        )
+        return self.output(gated.flatten(1), stream)
+
+    def _recur_over_all_tokens(self, x: Projections, stream: Stream) -> Tensor:
+        if self.context.cp.size == 1:
+            return self._recur(x, stream)
 
         def recur(mixed: Tensor, strengths: Tensor, decays: Tensor) -> Tensor:
-            inputs = (mixed, strengths, decays, *self._own_weights())
-            if stream.run.cache is not None:
-                return self._recur_further(stream.run.cache, *inputs)
-            if not torch.is_grad_enabled():
-                return self._recur(stream.documents.owners, *inputs)[0]
-            # Its fp32 steps would keep several times what the rest of the layer does.
-            return checkpoint(self._recur, stream.documents.owners, *inputs, use_reentrant=False)[0]
+            q, k, v = mixed.split([x.q.shape[2], x.k.shape[2], x.v.shape[2]], dim=2)
+            return self._recur(Projections(q, k, v, strengths, decays), stream)
 
-        mixed = by_head(self.query, self.key, self.value)
-        read = over_all_tokens(
-            recur, mixed, by_head(self.strength), by_head(self.decay), self.context.cp
-        )
-        read = take(read, stream.subset).reshape(len(x), -1, self.spec.value_dim)
-        normal = self.norm(read).flatten(1)
-        return self.output(normal * F.silu(self.gate(x, stream)), stream)
+        mixed = torch.cat([x.q, x.k, x.v], dim=2)
+        return over_all_tokens(recur, mixed, x.strengths, x.decays, self.context.cp)
 
-    def _own_weights(self) -> list[Tensor]:
-        """Those that act between the CP ranks' exchanges, by key head."""
-        heads = (self._key_heads, -1)
-        parts = (self.query_taps, self.key_taps, self.value_taps)
-        taps = torch.cat([part.weight.unflatten(0, heads) for part in parts], dim=1)
-        weights = (taps, self.decay_log_rate.view(heads), self.decay_bias.view(heads))
-        return [own_heads(weight, self.context.cp) for weight in weights]
-
-    def _recur(
-        self,
-        owners: Tensor,
-        mixed: Tensor,
-        strengths: Tensor,
-        decays: Tensor,
-        taps: Tensor,
-        log_rates: Tensor,
-        biases: Tensor,
-        state: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """While generating, `mixed` and `owners` start with earlier tokens for the convolution."""
-        spec, new = self.spec, slice(-len(strengths), None)
-        convolved = causal_convolution(mixed.flatten(1), taps.flatten(0, 1), owners)[new]
-        channels = F.silu(convolved).unflatten(1, mixed.shape[1:])
-        q, k, v = channels.tensor_split([spec.key_dim, 2 * spec.key_dim], dim=2)
-        sharing = spec.value_heads // spec.key_heads
-        q, k = (_unit_length(x).repeat_interleave(sharing, dim=1) for x in (q, k))
-        log_decays = -log_rates.float().exp() * F.softplus(decays.float() + biases.float())
-        output, state = delta_rule(
-            q * spec.key_dim**-0.5,
-            k,
-            v.reshape(len(v), -1, spec.value_dim),
-            strengths.float().sigmoid().flatten(1),
-            log_decays.flatten(1),
-            owners[new],
-            state,
-        )
-        return output.reshape(v.shape).to(mixed.dtype), state
-
-    def _recur_further(self, cache: KeyValueCache, mixed: Tensor, *rest: Tensor) -> Tensor:
-        earlier, *state = cache.get(self.layer, (mixed[:0],))
-        mixed = torch.cat([earlier, mixed])
-        owners = torch.zeros(len(mixed), dtype=torch.int64, device=mixed.device)
-        output, last_state = self._recur(owners, mixed, *rest, *state)
-        cache[self.layer] = (mixed[-self.spec.convolution_width :], last_state)
+    def _recur(self, x: Projections, stream: Stream) -> Tensor:
+        weights, cache = self._own_weights(), stream.run.cache
+        if cache is None:
+            return self._recurrence(x, weights, stream.documents)
+        history = History(*cache[self.layer]) if self.layer in cache else None
+        output, cache[self.layer] = recur_further(x, weights, history)
         return output
 
-
-def _unit_length(x: Tensor) -> Tensor:
-    return x * (x.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+    def _own_weights(self) -> Weights:
+        """Those that act between the CP ranks' exchanges, by key head."""
+        taps = (self.query_taps.weight, self.key_taps.weight, self.value_taps.weight)
+        weights = [
+            weight.unflatten(0, (self._key_heads, -1))
+            for weight in (*taps, self.decay_log_rate, self.decay_bias)
+        ]
+        if self.context.cp.size > 1:
+            weights = [own_heads(weight, self.context.cp) for weight in weights]
+        return Weights(*weights)
