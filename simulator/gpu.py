@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes, _push_mode
 
 import plait.train.preload  # noqa: F401  (Libraries must look for a GPU before one is faked.)
-from simulator import kernels, network, prices, rules, runtime, shim
+from simulator import fla, kernels, network, prices, rules, runtime, shim
 from simulator.dispatch import Dispatcher
 from simulator.memory import Memory
 from simulator.timeline import Stream, Timeline
@@ -177,6 +177,9 @@ def simulated_gpu(
         kernels.install(gpu)
         if has_extras:
             kernels.install_flash_attention_3(gpu)
+            fla.install(gpu)
+        else:
+            fla.hide(gpu)
         # Without this, `torch.tensor(..., device="cuda")` would never reach the dispatcher.
         stack.callback(torch._C._set_only_lift_cpu_tensors, torch._C._only_lift_cpu_tensors())
         torch._C._set_only_lift_cpu_tensors(True)
