@@ -44,7 +44,7 @@ class Example:
     source: int = 0  # which data set it came from
     routes: NDArray[np.integer] | None = None  # [length, layers, top_k] experts to force
     part: int = 0  # its place in a row of documents that are judged together
-    label: Any = None  # that row's, or what an objective noted of this document
+    label: Any = None  # that row's
     values: Mapping[str, NDArray[np.float32]] = field(default_factory=dict)  # [length], as targets
     media: tuple[Media, ...] = ()
 
@@ -86,6 +86,12 @@ class Example:
 
 # What the batch sizes count: one example, or one pack of them.
 Sample = tuple[Example, ...]
+
+
+def count_targets(examples: Sequence[Example], depth: int = 0) -> int:
+    """Count the supervised tokens, of the model or of an MTP depth."""
+    weights = [example.weights[depth:] if depth else example.weights for example in examples]
+    return int(np.count_nonzero(np.concatenate(weights) != 0)) if examples else 0
 
 
 def rows_of(examples: Sequence[Example]) -> list[range]:
@@ -132,6 +138,10 @@ class Microbatch:
     sources: Tensor  # [targets]
     last: Tensor  # indices of the tokens here that end an example
     is_real: Tensor  # [tokens] false for filler, which no metric or balance loss counts
+    target_places: Tensor  # [targets] indices into the whole stream
+    numbers: Tensor | None = None  # [examples] each one's place among the whole step's
+    labels: Mapping[str, Tensor] = field(default_factory=dict)  # from `Objective.labels`
+    notes: Tensor | None = None  # [examples, ...] from `Objective.notes`
     routes: Tensor | None = None  # [tokens, layers, top_k]
     ahead: tuple[Microbatch, ...] = ()  # for MTP depth d, each document shifted left by d
     dropout_seed: int = 0
@@ -142,12 +152,6 @@ class Microbatch:
     # These two are None where all the tokens are computed.
     distinct: Subset | None = None  # without the repeats of a prefix that documents share
     read: Subset | None = None  # of those, the ones whose final states an objective reads
-
-    def target_places(self) -> Tensor:
-        """[targets] indices into the whole stream."""
-        lengths = self.positions.new_tensor(self.lengths)
-        starts = lengths.cumsum(0) - lengths
-        return (starts[self.documents] + self.positions)[self.supervised]
 
 
 @dataclass(frozen=True)
@@ -186,6 +190,15 @@ class Stat:
 
 
 Stats = dict[str, Stat]
+
+
+def tensors_of(stats: Stats) -> list[Tensor]:
+    return [tensor for stat in stats.values() for tensor in (stat.total, stat.weight)]
+
+
+def with_tensors(stats: Stats, tensors: Sequence[Tensor]) -> Stats:
+    """The same metrics with other values, which are in the order of `tensors_of`."""
+    return dict(zip(stats, map(Stat, tensors[0::2], tensors[1::2]), strict=True))
 
 
 def add_stats(left: Stats, right: Stats) -> Stats:

@@ -19,6 +19,11 @@ def samples_of(lengths):
     return [(example_of(np.zeros(length, int), np.ones(length)),) for length in lengths]
 
 
+def examples_in(plan, batch):
+    examples = [example for sample in batch for example in sample]
+    return [[[examples[place] for place in group] for group in share] for share in plan]
+
+
 def tokens_in(groups):
     return sum(len(example) for group in groups for example in group)
 
@@ -35,7 +40,7 @@ def tokens_in(groups):
 def test_each_example_runs_once_within_the_limits(lengths, dp, pp, vpp, samples, tokens):
     batch = samples_of(lengths)
     layout = Layout(dp * pp, pp=pp, vpp=vpp)
-    plan = divide(batch, layout, MicrobatchLimits(samples, tokens), cost=float)
+    plan = examples_in(divide(batch, layout, MicrobatchLimits(samples, tokens), cost=float), batch)
 
     groups = [group for share in plan for group in share]
     assert sorted(id(e) for group in groups for e in group) == sorted(id(s[0]) for s in batch)
@@ -52,7 +57,7 @@ def test_each_example_runs_once_within_the_limits(lengths, dp, pp, vpp, samples,
 def test_ranks_get_equal_cost_and_not_equal_rows():
     batch = samples_of([100, 50, 50, 50, 50])
     plan = divide(batch, Layout(2), MicrobatchLimits(), cost=lambda length: length**2)
-    assert [tokens_in(share) for share in plan] == [100, 200]
+    assert [tokens_in(share) for share in examples_in(plan, batch)] == [100, 200]
 
 
 def layer_counts(layers, head, pp, vpp=1, **fixed):

@@ -26,6 +26,7 @@ class Batch:
     samples: list[Sample]
     cursor: Cursor  # the position after this batch, as JSON values
     epoch: float  # epochs done after this batch
+    is_last: bool
 
 
 class Schedule:
@@ -53,7 +54,7 @@ class Schedule:
             chosen = order[place * size : (place + 1) * size].tolist()
             samples = [self._sets[source][index] for source, index in chosen]
             done = epoch + (place * size + len(samples)) / len(order)
-            yield Batch(samples, {"step": step + 1}, done)
+            yield Batch(samples, {"step": step + 1}, done, step + 1 == self.total_steps)
 
     def _order(self, epoch: int) -> Positions:
         """[samples, 2]: the data set and the index of each of the epoch's samples."""

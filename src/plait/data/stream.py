@@ -9,7 +9,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count, islice
+from itertools import islice
 
 import numpy as np
 
@@ -177,14 +177,9 @@ class StreamSchedule:
         feeds = [
             _Feed(*each) for each in zip(self._streams, cursor["streams"], checksums, strict=True)
         ]
-        epoch = cursor["epoch"]
-        for step in count(cursor["step"] + 1):
-            if (
-                step > self.total_steps
-                if self.total_steps
-                else epoch >= (config.num_train_epochs or 1)
-            ):
-                return
+        step, epoch = cursor["step"], cursor["epoch"]
+        while not self._is_over(step, epoch):
+            step += 1
             samples: list[Sample] = []
             while len(samples) < config.global_batch_size:
                 samples.append(self._choose(feeds).take())
@@ -199,7 +194,12 @@ class StreamSchedule:
                 "streams": [feed.state() for feed in feeds],
                 "checksums": [feed.checksums() for feed in feeds],
             }
-            yield Batch(samples, cursor, float(epoch))
+            yield Batch(samples, cursor, float(epoch), self._is_over(step, epoch))
+
+    def _is_over(self, steps: int, epochs: int) -> bool:
+        if self.total_steps:
+            return steps >= self.total_steps
+        return epochs >= (self._config.num_train_epochs or 1)
 
     def _choose(self, feeds: list[_Feed]) -> _Feed:
         """The one that is furthest behind its share. With weights, a finished one goes round."""

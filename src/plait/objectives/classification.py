@@ -1,15 +1,17 @@
 """Single-label and multi-label classification, and regression."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from plait.batch import Microbatch, Stat, Stats
+from plait.batch import Example, Microbatch, Stat, Stats
 from plait.config.task import ProblemType
 from plait.errors import UserError
 from plait.objectives.documents import RowObjective
@@ -51,14 +53,21 @@ class Labels:
 
 
 @dataclass(frozen=True)
-class Classification(RowObjective):
-    labels: Labels
+class _Labelled(RowObjective):
+    outputs: Labels
+
+    def labels(self, examples: Sequence[Example]) -> dict[str, NDArray]:
+        targets = np.array([self.outputs.target(e.label) for e in examples], np.float32)
+        return super().labels(examples) | {"targets": targets.reshape(-1, len(self.outputs.names))}
+
+
+@dataclass(frozen=True)
+class Classification(_Labelled):
     metrics = ("accuracy",)
 
     def per_row(self, output: Output, batch: Microbatch) -> Mapping[str, Tensor]:
-        scores = output.pooled()
-        targets = _targets(self.labels, batch, scores)
-        if self.labels.problem_type == "single_label_classification":
+        scores, targets = output.pooled(), batch.labels["targets"]
+        if self.outputs.problem_type == "single_label_classification":
             loss = F.cross_entropy(scores, targets, reduction="none")
             chosen = F.one_hot(scores.argmax(1), scores.shape[1]).bool()
         else:
@@ -74,7 +83,7 @@ class Classification(RowObjective):
 
     def empty_stats(self, device: torch.device) -> Stats:
         return super().empty_stats(device) | {
-            "macro_f1": Stat.zeros(device, len(self.labels.names))
+            "macro_f1": Stat.zeros(device, len(self.outputs.names))
         }
 
     def stats_of(self, values: Mapping[str, Tensor], batch: Microbatch) -> Stats:
@@ -84,16 +93,9 @@ class Classification(RowObjective):
 
 
 @dataclass(frozen=True)
-class Regression(RowObjective):
-    labels: Labels
+class Regression(_Labelled):
     metrics = ("mse",)
 
     def per_row(self, output: Output, batch: Microbatch) -> Mapping[str, Tensor]:
-        scores = output.pooled()
-        error = (scores - _targets(self.labels, batch, scores)).square().mean(1)
+        error = (output.pooled() - batch.labels["targets"]).square().mean(1)
         return {"loss": error, "mse": error}
-
-
-def _targets(labels: Labels, batch: Microbatch, scores: Tensor) -> Tensor:
-    rows = [labels.target(example.label) for example in batch.examples]
-    return scores.new_tensor(rows).view_as(scores)

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from plait.batch import Example, Microbatch, Stat, Stats, rows_of
+from plait.batch import Example, Microbatch, Stat, Stats
 from plait.objectives.objective import Objective, Output
 
 
@@ -23,7 +25,10 @@ class RowObjective(Objective):
         raise NotImplementedError
 
     def counts(self, examples: Sequence[Example]) -> list[float]:
-        return [len(rows_of(examples))]
+        return [sum(example.part == 0 for example in examples)]
+
+    def labels(self, examples: Sequence[Example]) -> dict[str, NDArray]:
+        return {"sources": np.array([e.source for e in examples if e.part == 0], np.int64)}
 
     def empty_stats(self, device: torch.device) -> Stats:
         metrics = {name: Stat.zeros(device) for name in self.metrics}
@@ -37,7 +42,5 @@ class RowObjective(Objective):
         return values["loss"].sum() * scales[0], stats
 
     def stats_of(self, values: Mapping[str, Tensor], batch: Microbatch) -> Stats:
-        sources = [example.source for example in batch.examples if example.part == 0]
-        loss = values["loss"]
-        by_source = Stat.by_index(loss, loss.new_tensor(sources, dtype=torch.long), self.sources)
+        by_source = Stat.by_index(values["loss"], batch.labels["sources"], self.sources)
         return {"loss": by_source} | {name: Stat.of(values[name]) for name in self.metrics}

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from plait.batch import Example, Microbatch, Stat, Stats
+from plait.batch import Example, Microbatch, Stat, Stats, count_targets
 from plait.objectives.objective import Objective, Output
 
 
@@ -20,10 +19,7 @@ class LanguageModelObjective(Objective):
     mtp_weight: float = 0.0  # of the mean of the depths' losses
 
     def counts(self, examples: Sequence[Example]) -> list[float]:
-        return [
-            float(sum(np.count_nonzero(example.weights[depth:]) for example in examples))
-            for depth in range(self.mtp_depth + 1)
-        ]
+        return [count_targets(examples, depth) for depth in range(self.mtp_depth + 1)]
 
     def empty_stats(self, device: torch.device) -> Stats:
         depths = range(1, self.mtp_depth + 1)

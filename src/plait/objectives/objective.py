@@ -1,14 +1,14 @@
 """What the engine asks of an objective, and what it offers in return."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from plait.batch import Example, Microbatch, Sample, Stats
+from plait.batch import Example, Microbatch, Stats
 from plait.kernels.cross_entropy import CrossEntropy
 
 
@@ -36,23 +36,30 @@ class Output(Protocol):
         """Each document's last token in fp32: [documents, scores], or its state without a head."""
 
 
-class Model(Protocol):
-    def per_document(
+class PerDocument(Protocol):
+    def __call__(
         self,
-        samples: Sequence[Sample],
         read: Callable[[Output, Microbatch], Tensor],
         width: int,
         *,
         with_dropout: bool = False,
         of_reference: bool = False,
     ) -> Tensor:
-        """[documents, width] in fp64 on every rank, from a pass without gradients."""
+        """[documents, width] in fp64 on every rank, from a pass over the step without gradients."""
 
 
 class Objective(ABC):
-    def prepare(self, model: Model, samples: Sequence[Sample], training: bool) -> Sequence[Sample]:
-        """A chance to look at the whole step first, and to note the findings on its examples."""
-        return samples
+    """`labels` and `counts` may run on a background thread, ahead of their step."""
+
+    def labels(self, examples: Sequence[Example]) -> dict[str, NDArray]:
+        """Arrays to copy to the device with a micro-batch, as its `labels`."""
+        return {}
+
+    def notes(
+        self, per_document: PerDocument, examples: Sequence[Example], training: bool
+    ) -> Tensor | None:
+        """Look at the whole step first. Each micro-batch gets its examples' rows as its `notes`."""
+        return None
 
     @abstractmethod
     def counts(self, examples: Sequence[Example]) -> Sequence[float]:
@@ -67,9 +74,3 @@ class Objective(ABC):
         self, output: Output, batch: Microbatch, scales: Sequence[float]
     ) -> tuple[Tensor, Stats]:
         """The micro-batch's summed terms, each times its scale, and its unscaled metrics."""
-
-
-def relabelled(samples: Sequence[Sample], labels: Iterable[Any]) -> list[Sample]:
-    """With one label for each document, in order."""
-    each = iter(labels)
-    return [tuple(replace(example, label=next(each)) for example in sample) for sample in samples]

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait.batch import Microbatch, Sample
+from plait.batch import Example, Microbatch
 from plait.objectives.documents import RowObjective
-from plait.objectives.objective import Model, Output, relabelled
+from plait.objectives.objective import Output, PerDocument
 
 _METRICS = ("accuracy", "reward_margin", "chosen_reward", "rejected_reward")
 
@@ -45,13 +45,15 @@ class Dpo(RowObjective):
     is_ipo: bool
     metrics = _METRICS
 
-    def prepare(self, model: Model, samples: Sequence[Sample], training: bool) -> Sequence[Sample]:
-        reference = model.per_document(samples, _answer_log_probs, width=2, of_reference=True)
-        return relabelled(samples, reference[:, 0].tolist())
+    def notes(
+        self, per_document: PerDocument, examples: Sequence[Example], training: bool
+    ) -> Tensor:
+        return per_document(_answer_log_probs, width=2, of_reference=True)[:, 0]
 
     def per_row(self, output: Output, batch: Microbatch) -> Mapping[str, Tensor]:
+        assert batch.notes is not None
         log_probs, lengths = _answer_log_probs(output, batch).unbind(1)
-        ratios = log_probs - log_probs.new_tensor([example.label for example in batch.examples])
+        ratios = log_probs - batch.notes
         metrics = _reward_metrics(self.beta * ratios)
         if not self.is_ipo:
             return metrics | {"loss": -F.logsigmoid(metrics["reward_margin"]).float()}

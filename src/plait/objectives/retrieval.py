@@ -3,13 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from plait.batch import Microbatch, Sample, rows_of
+from plait.batch import Example, Microbatch, rows_of
 from plait.objectives.documents import RowObjective
-from plait.objectives.objective import Model, Output, relabelled
+from plait.objectives.objective import Output, PerDocument
+from plait.parallel.transfer import to_device
+
+
+def _are_queries(examples: Sequence[Example]) -> NDArray[np.bool_]:
+    return np.array([example.part == 0 for example in examples], bool)
 
 
 @dataclass(frozen=True)
@@ -24,29 +31,33 @@ class InfoNce(RowObjective):
     temperature: float
     metrics = ("accuracy",)
 
-    def prepare(self, model: Model, samples: Sequence[Sample], training: bool) -> Sequence[Sample]:
-        states = model.per_document(
-            samples, lambda output, _: output.pooled(), self.width, with_dropout=training
-        )
-        is_query = states.new_tensor([e.part == 0 for sample in samples for e in sample]).bool()
+    def labels(self, examples: Sequence[Example]) -> dict[str, NDArray]:
+        return super().labels(examples) | {"queries": np.flatnonzero(_are_queries(examples))}
+
+    def notes(
+        self, per_document: PerDocument, examples: Sequence[Example], training: bool
+    ) -> Tensor:
+        """[documents, 2 + width]: a query's loss and whether it hit, and each one's gradient."""
+        states = per_document(lambda output, _: output.pooled(), self.width, with_dropout=training)
+        is_query = _are_queries(examples)
+        queries = to_device(np.flatnonzero(is_query), states.device)
+        candidates = to_device(np.flatnonzero(~is_query), states.device)
         # A positive follows its query, and queries are not among the candidates.
-        queries = is_query.nonzero()[:, 0]
         positives = queries - torch.arange(len(queries), device=states.device)
         with torch.enable_grad():
             vectors = F.normalize(states.requires_grad_(), dim=1)
-            similarities = vectors[is_query] @ vectors[~is_query].T / self.temperature
+            similarities = vectors.index_select(0, queries) @ vectors.index_select(0, candidates).T
+            similarities = similarities / self.temperature
             losses = F.cross_entropy(similarities, positives, reduction="none")
             (gradients,) = torch.autograd.grad(losses.sum(), states)
-        results = states.new_zeros(len(states), 2)
-        results[queries] = torch.stack([losses.detach(), similarities.argmax(1) == positives], 1)
-        return relabelled(samples, torch.cat([results, gradients], dim=1).float().unbind())
+        by_query = torch.stack([losses.detach(), similarities.argmax(1) == positives], dim=1)
+        results = states.new_zeros(len(states), 2).index_copy_(0, queries, by_query)
+        return torch.cat([results, gradients], dim=1).float()
 
     def per_row(self, output: Output, batch: Microbatch) -> Mapping[str, Tensor]:
-        states = output.pooled()
-        labels = [example.label for example in batch.examples]
-        known = torch.stack(labels) if labels else states.new_zeros(0, 2 + self.width)
-        pull = (states * known[:, 2:]).sum()
-        losses, hits = known[[row.start for row in rows_of(batch.examples)], :2].unbind(1)
+        assert batch.notes is not None
+        pull = (output.pooled() * batch.notes[:, 2:]).sum()
+        losses, hits = batch.notes[batch.labels["queries"], :2].unbind(1)
         return {"loss": losses + (pull - pull.detach()) / max(len(losses), 1), "accuracy": hits}
 
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from plait.batch import Example, Microbatch, Stat, Stats
+from plait.batch import Example, Microbatch, Stat, Stats, count_targets
 from plait.errors import UserError
 from plait.objectives.objective import Objective, Output
 
@@ -38,13 +39,10 @@ class _Values(Mapping[str, Tensor]):
         batch = self.batch
         if name in ("ids", "weights"):
             return batch.targets if name == "ids" else batch.weights
-        arrays = [np.zeros(0, np.float32), *(example.values[name] for example in batch.examples)]
-        return batch.weights.new_tensor(np.concatenate(arrays))[batch.target_places()]
+        return batch.labels[name][batch.target_places] if batch.examples else batch.weights
 
     def __iter__(self) -> Iterator[str]:
-        return iter(
-            ["ids", "weights", *(self.batch.examples[0].values if self.batch.examples else ())]
-        )
+        return iter(["ids", "weights", *self.batch.labels])
 
     def __len__(self) -> int:
         return len(list(iter(self)))
@@ -56,7 +54,15 @@ class UsersObjective(Objective):
     sources: int = 1
 
     def counts(self, examples: Sequence[Example]) -> list[float]:
-        return [float(sum(np.count_nonzero(example.weights) for example in examples))]
+        return [count_targets(examples)]
+
+    def labels(self, examples: Sequence[Example]) -> dict[str, NDArray]:
+        """The values that all of the examples have, end to end."""
+        return {
+            name: np.concatenate([example.values[name] for example in examples], dtype=np.float32)
+            for name in (examples[0].values if examples else ())
+            if all(name in example.values for example in examples)
+        }
 
     def empty_stats(self, device: torch.device) -> Stats:
         metrics = {name: Stat.zeros(device) for name in self.user.metrics}

@@ -4,8 +4,10 @@ import heapq
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from operator import itemgetter
 
-from plait.batch import Example, Sample, rows_of
+from plait.batch import Sample
 from plait.parallel.layout import Layout
 
 # The work of one document, given its length.
@@ -20,19 +22,13 @@ class MicrobatchLimits:
 
 def divide(
     samples: Sequence[Sample], layout: Layout, limits: MicrobatchLimits, cost: Cost
-) -> list[list[list[Example]]]:
+) -> list[list[list[int]]]:
     """The examples of each micro-batch of each DP rank. Every rank computes the same answer.
 
-    All ranks get the same number of micro-batches, of which some may be empty.
+    Examples are given by their place among all the samples' examples. All ranks get the same number
+    of micro-batches, of which some may be empty.
     """
-    if limits.samples is None:
-        # A pack only sets the step's size; its rows are free to go where they fit best.
-        samples = [sample[row.start : row.stop] for sample in samples for row in rows_of(sample)]
-    units = sorted(
-        ((sum(cost(len(example)) for example in sample), sample) for sample in samples),
-        key=lambda unit: -unit[0],
-    )
-    shares = _spread(units, layout.dp)
+    shares = _spread(_units(samples, cost, by_row=limits.samples is None), layout.dp)
     most = max(map(len, shares))
 
     count = max(_fewest_microbatches(share, limits) for share in shares)
@@ -48,7 +44,23 @@ def divide(
         count += 1 + count // 16
 
 
-_Unit = tuple[float, Sample]
+# Examples that stay together: their cost, their tokens, the first one's place, and the next unit's.
+_Unit = tuple[float, int, int, int]
+_cost_of, _tokens_of = itemgetter(0), itemgetter(1)
+
+
+def _units(samples: Sequence[Sample], cost: Cost, by_row: bool) -> list[_Unit]:
+    """The costliest come first."""
+    examples = [example for sample in samples for example in sample]
+    lengths = [len(example.tokens) for example in examples]
+    costs = list(map(cost, lengths))
+    if by_row:  # A pack only sets the step's size; its rows are free to go where they fit best.
+        edges = [place for place, example in enumerate(examples) if example.part == 0]
+        edges.append(len(examples))
+    else:
+        edges = [0, *accumulate(map(len, samples))]
+    units = [(sum(costs[a:b]), sum(lengths[a:b]), a, b) for a, b in pairwise(edges)]
+    return sorted(units, key=_cost_of, reverse=True)
 
 
 def _spread(units: Sequence[_Unit], count: int, capacity: int | None = None) -> list[list[_Unit]]:
@@ -56,28 +68,26 @@ def _spread(units: Sequence[_Unit], count: int, capacity: int | None = None) -> 
     groups: list[list[_Unit]] = [[] for _ in range(count)]
     open_groups = [(0.0, index) for index in range(count)]
     for unit in units:
-        load, index = heapq.heappop(open_groups)
+        load, index = open_groups[0]
         groups[index].append(unit)
-        if len(groups[index]) != capacity:
-            heapq.heappush(open_groups, (load + unit[0], index))
+        if len(groups[index]) == capacity:
+            heapq.heappop(open_groups)
+        else:
+            heapq.heapreplace(open_groups, (load + unit[0], index))
     return groups
 
 
 def _fewest_microbatches(units: Sequence[_Unit], limits: MicrobatchLimits) -> int:
     by_samples = math.ceil(len(units) / limits.samples) if limits.samples else 1
-    if limits.tokens is None:
+    if (limit := limits.tokens) is None:
         return max(1, by_samples)
-    tokens = sum(min(_tokens([unit]), limits.tokens) for unit in units)
-    return max(1, by_samples, math.ceil(tokens / limits.tokens))
+    tokens = sum(min(length, limit) for length in map(_tokens_of, units))
+    return max(1, by_samples, math.ceil(tokens / limit))
 
 
 def _fits(group: Sequence[_Unit], limits: MicrobatchLimits) -> bool:
-    return limits.tokens is None or len(group) <= 1 or _tokens(group) <= limits.tokens
+    return limits.tokens is None or len(group) <= 1 or sum(map(_tokens_of, group)) <= limits.tokens
 
 
-def _examples(group: Sequence[_Unit]) -> list[Example]:
-    return [example for _, sample in group for example in sample]
-
-
-def _tokens(group: Sequence[_Unit]) -> int:
-    return sum(map(len, _examples(group)))
+def _examples(group: Sequence[_Unit]) -> list[int]:
+    return [place for _, _, start, stop in group for place in range(start, stop)]

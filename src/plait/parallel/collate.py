@@ -11,16 +11,10 @@ from torch import Tensor
 from plait.batch import Example, Microbatch
 from plait.parallel import media
 from plait.parallel.mesh import Mesh
+from plait.parallel.transfer import to_device
 
 
-def to_device(values: NDArray, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
-    tensor = torch.tensor(values, dtype=dtype)
-    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
-
-
-def collate(
-    examples: Sequence[Example], mesh: Mesh, mtp_depth: int = 0, dropout_seed: int = 0
-) -> Microbatch:
+def collate(examples: Sequence[Example], mesh: Mesh, mtp_depth: int = 0) -> Microbatch:
     # One-token documents of weight 0 fill the stream until ranks can share it equally. They also
     # stand in for an empty micro-batch, which must still join every collective.
     multiple = mesh.tp.size * mesh.cp.size
@@ -66,7 +60,7 @@ def collate(
             sources=on_device(sources[mine[supervised]]),
             last=on_device(np.flatnonzero(is_last & is_real)),
             is_real=on_device(is_real, torch.bool),
-            dropout_seed=dropout_seed + depth,
+            target_places=on_device(mine[supervised]),
             coordinates=on_device(coordinates[taken]) if has_media else None,
             feature_rows=on_device(feature_rows[taken]) if has_media else None,
         )

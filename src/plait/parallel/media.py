@@ -1,7 +1,8 @@
 """Divides a micro-batch's images and videos among the ranks that work on its tokens."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from threading import Thread
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from plait.batch import Example, Media, MediaShare
 from plait.parallel.mesh import Mesh
+from plait.parallel.transfer import to_device
 
 _DECODING_THREADS = 4  # Pillow and NumPy free the GIL
 
@@ -34,9 +36,25 @@ def share_of(examples: Sequence[Example], mesh: Mesh) -> MediaShare:
         if idlest == rank:
             mine.append(media)
             rows += range(first_row, first_row + len(media.places))
-    with ThreadPoolExecutor(_DECODING_THREADS) as pool:
-        pixels = [torch.from_numpy(array) for array in pool.map(Media.pixels, mine)]
+    pixels = [torch.from_numpy(array) for array in _decoded(mine)]
     if mesh.device.type == "cuda":
         pixels = [tensor.pin_memory() for tensor in pixels]
-    table_rows = torch.tensor(rows, dtype=torch.int64).to(mesh.device, non_blocking=True)
+    table_rows = to_device(rows, mesh.device)
     return MediaShare(tuple(pixels), tuple(m.grid for m in mine), table_rows, 1 + sum(loads))
+
+
+def _decoded(items: Sequence[Media]) -> list[NDArray[np.float32]]:
+    waiting = iter(items)
+
+    def decode() -> None:
+        with suppress(Exception):  # The first bad item raises again below, on the caller's thread.
+            for media in waiting:
+                media.pixels()
+
+    # They are daemons, since an executor's threads would keep a stopped process alive.
+    threads = [Thread(target=decode, daemon=True) for _ in items[:_DECODING_THREADS]]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    return [media.pixels() for media in items]

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from plait.batch import Example, Microbatch, Subset
-from plait.parallel.collate import to_device
 from plait.parallel.collectives import with_backward
 from plait.parallel.mesh import Mesh
+from plait.parallel.transfer import to_device
 
 # The shares of the tokens that must be left out to pay for gathering the others, in every product
 # and in one MLP.

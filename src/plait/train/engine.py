@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from plait.batch import Example, Microbatch, Sample, Stat, Stats, add_stats
+from plait.batch import Microbatch, Sample, Stat, Stats, add_stats, tensors_of, with_tensors
 from plait.config.steps import BatchSettings
 from plait.kernels.table import KernelTable
 from plait.models.blueprint import EMBEDDING, Blueprint
@@ -17,9 +18,13 @@ from plait.optim.optimizer import Optimizer, Update
 from plait.parallel import gradients
 from plait.parallel.mesh import Mesh
 from plait.parallel.store import ParameterStore, Shard
+from plait.parallel.transfer import joined, split_like
 from plait.train import gathering, routing
 from plait.train.passes import Passes, Share
 from plait.train.placement import Placement
+
+# A step's samples, or what `Engine.share` has made of them beforehand.
+Samples = Sequence[Sample] | Share
 
 
 class Engine:
@@ -43,7 +48,7 @@ class Engine:
         self._options = training or TrainingOptions()
         self._has_gradients = self._gradients_are_complete = False
         self._routed: Tensor | None = None  # [layers, experts] since the last update
-        self._left_out = [0, 0]  # by this rank, in the last training pass
+        self._left_out = torch.zeros(2)  # by all ranks, in the last training pass
 
         stages = placement.stages[mesh.pp.rank :: mesh.pp.size]
         self.decoders = [blueprint.build(stage, mesh, self._options, kernels) for stage in stages]
@@ -64,39 +69,57 @@ class Engine:
             if moves_biases and shard.spec.is_buffer and not blueprint.is_frozen(shard.name)
         ]
 
-    @torch.no_grad()
-    def forward(self, samples: Sequence[Sample], objective: Objective) -> Stats:
-        """The objective's metrics over all the samples, without dropout or gradients."""
-        examples = self._checked(samples)
-        samples = objective.prepare(self, samples, training=False)
-        scales = [1.0] * len(objective.counts(examples))
-        return self._run(self._share(samples), objective, scales, step=None)
+    def share(self, samples: Sequence[Sample], objective: Objective | None = None) -> Share:
+        """Do all of the host's work on a step's samples, for passes with this objective.
 
-    def forward_backward(self, samples: Sequence[Sample], objective: Objective) -> Stats:
+        Unlike the other methods it calls no collective, so a background thread may call it.
+        """
+        routing.check_routes([e for sample in samples for e in sample], self.blueprint.spec)
+        share = self._passes.share(samples, objective)
+        if self.reference is None:
+            return share
+        return replace(share, reference=self.reference.share(routing.without_routes(samples)))
+
+    @torch.no_grad()
+    def forward(self, samples: Samples, objective: Objective) -> Stats:
+        """The objective's metrics over all the samples, without dropout or gradients."""
+        share = self._with_notes(self._ready(samples, objective), objective, training=False)
+        return self._run(share, objective, [1.0] * len(share.counts), step=None)
+
+    def forward_backward(self, samples: Samples, objective: Objective) -> Stats:
         """Add the gradient of the objective's mean over all the samples, and of layers' losses."""
         if self._gradients_are_complete:
             raise RuntimeError("the gradients have been read: call optim_step before adding more")
-        examples = self._checked(samples)
-        if self._options.records_routes and examples[0].routes is None:
-            samples = self.record_routes(samples)
-        samples = objective.prepare(self, samples, training=True)
-        share = self._share(samples)
-        step = self._step_of(samples, share)
+        share = self._ready(samples, objective)
+        if self._options.records_routes and share.examples[0].routes is None:
+            share = self._with_recorded_routes(share)
+        share = self._with_notes(share, objective, training=True)
+        step = self._step_of(share)
         if GLOBAL_BALANCE in self._options.layer_losses:
             step = replace(step, expert_shares=self._count_choices(share, step))
-        scales = [self._loss_scale / max(count, 1) for count in objective.counts(examples)]
-        self._has_gradients, self._left_out = True, share.left_out()
+        scales = [self._loss_scale / max(count, 1) for count in share.counts]
+        self._has_gradients = True
         return self._run(share, objective, scales, step)
 
     def tokens_left_out(self) -> list[float]:
-        """`Share.left_out` of the last `forward_backward`, over the whole step."""
-        mesh = self.mesh
-        counts = mesh.everyone.sum_(torch.tensor(self._left_out, device=mesh.device))
-        return (counts / (mesh.tp.size * mesh.pp.size)).tolist()
+        """`Share.left_out` of the last training pass, over the whole step.
 
-    def prefetch(self, samples: Sequence[Sample], *, steps_ahead: int) -> None:
-        """Start to prepare samples that a pass will be given after so many more updates."""
-        self._passes.prefetch(samples, self._steps + steps_ahead)
+        After `step` it is already on the host.
+        """
+        copies = self.mesh.tp.size * self.mesh.pp.size
+        return [count / copies for count in self._left_out.tolist()]
+
+    def step(self, samples: Samples, objective: Objective) -> tuple[Stats, Update]:
+        """`forward_backward` and `optim_step`, with the metrics brought to the host.
+
+        The host waits for the device once, for the metrics and the gradients' norm together.
+        """
+        stats = self.forward_backward(samples, objective)
+        on_device = [self._left_out, *tensors_of(stats)]
+        copy = joined(on_device).to("cpu", non_blocking=True)
+        update = self.optim_step()  # It reads the norm, and the copy is ahead of that in the queue.
+        self._left_out, *sums = split_like(copy, on_device)
+        return with_tensors(stats, sums), update
 
     def optim_step(self) -> Update:
         assert self.optimizer is not None
@@ -112,9 +135,12 @@ class Engine:
         self._forget_step()
         return update
 
-    def warm_up(self, samples: Sequence[Sample], objective: Objective) -> None:
-        """Compile and load the kernels with a pass that leaves no trace."""
-        self.forward_backward(samples[: self.mesh.layout.dp], objective)
+    def warm_up(self, samples: Samples, objective: Objective) -> None:
+        """Compile and load the kernels with a pass that leaves no trace.
+
+        It takes a full micro-batch, because the compiler tunes a kernel for the first size it sees.
+        """
+        self.forward_backward(self._ready(samples, objective).fullest(), objective)
         self._forget_step()
 
     def _forget_step(self) -> None:
@@ -126,10 +152,10 @@ class Engine:
     def record_routes(self, samples: Sequence[Sample]) -> list[Sample]:
         """The samples with the experts that each token chooses now. Later passes replay those."""
         recorder = routing.RouteRecorder(samples, self.blueprint.spec, self.mesh)
-        share = self._share(recorder.samples)
+        share = self._ready(recorder.samples)
 
         def collect(index: int, run: Pass) -> None:
-            recorder.add(share.examples[index], run.routes)
+            recorder.add(share.microbatches[index].examples, run.routes)
 
         self._passes.run(share, _no_loss, collect, step=None)
         return recorder.with_routes()
@@ -137,38 +163,41 @@ class Engine:
     @torch.no_grad()
     def visit(
         self,
-        samples: Sequence[Sample],
+        samples: Samples,
         visit: Callable[[Microbatch, Output], None],
         *,
         with_dropout: bool = False,
         uses_adapter: bool = True,
     ) -> None:
         """Show `visit` each of this rank's outputs. Dropout is that of the coming step."""
-        self._checked(samples)
-        share = self._share(samples)
+        share = self._ready(samples)
 
         def finish(batch: Microbatch, output: Output) -> Tensor:
             visit(batch, output)
             return _no_loss(batch, output)
 
-        step = self._step_of(samples, share) if with_dropout else None
+        step = self._step_of(share) if with_dropout else None
         self._passes.run(share, finish, lambda *_: None, step, uses_adapter)
 
     def per_document(
         self,
-        samples: Sequence[Sample],
+        samples: Samples,
         read: Callable[[Output, Microbatch], Tensor],
         width: int,
         *,
         with_dropout: bool = False,
         of_reference: bool = False,
     ) -> Tensor:
-        model = (self.reference or self) if of_reference else self
+        """See `objectives.objective.PerDocument`."""
+        model, share = self, self._ready(samples)
+        if of_reference and self.reference is not None:
+            assert share.reference is not None
+            model, share = self.reference, share.reference
+        elif of_reference:  # It routes for itself.
+            share = share.changed(lambda batch: replace(batch, routes=None))
         uses_adapter = not (of_reference and model is self)
-        if of_reference:  # it routes for itself
-            samples = [tuple(replace(e, routes=None) for e in sample) for sample in samples]
         return gathering.per_document(
-            model, samples, read, width, with_dropout=with_dropout, uses_adapter=uses_adapter
+            model, share, read, width, with_dropout=with_dropout, uses_adapter=uses_adapter
         )
 
     def changing_state(self) -> list[tuple[str, Shard, Tensor]]:
@@ -195,19 +224,29 @@ class Engine:
     def _loss_scale(self) -> float:
         return self.optimizer.counters.loss_scale if self.optimizer else 1.0
 
-    def _checked(self, samples: Sequence[Sample]) -> list[Example]:
-        examples = [example for sample in samples for example in sample]
-        routing.check_routes(examples, self.blueprint.spec)
-        return examples
+    def _ready(self, samples: Samples, objective: Objective | None = None) -> Share:
+        share = samples if isinstance(samples, Share) else self.share(samples, objective)
+        return self._passes.seeded(share, self._steps)
 
-    def _step_of(self, samples: Sequence[Sample], share: Share) -> Step:
-        lengths = [len(example) for sample in samples for example in sample]
-        depths = range(self.blueprint.spec.mtp_depth + 1)
-        tokens = tuple(sum(max(length - depth, 0) for length in lengths) for depth in depths)
-        return Step(self._loss_scale, tokens, share.microbatches_in_all)
+    def _step_of(self, share: Share) -> Step:
+        return Step(self._loss_scale, share.tokens, share.microbatches_in_all)
 
-    def _share(self, samples: Sequence[Sample]) -> Share:
-        return self._passes.share(samples, self._steps)
+    def _with_notes(self, share: Share, objective: Objective, training: bool) -> Share:
+        notes = objective.notes(partial(self.per_document, share), share.examples, training)
+        if notes is None:
+            return share
+        return share.changed(lambda batch: replace(batch, notes=notes[batch.numbers]))
+
+    @torch.no_grad()
+    def _with_recorded_routes(self, share: Share) -> Share:
+        """Each rank replays the choices that it made itself, so they never leave its device."""
+        recorded: list[dict[int, Tensor]] = [{} for _ in share.microbatches]
+        self._passes.run(share, _no_loss, lambda i, run: recorded[i].update(run.routes), step=None)
+        microbatches = [
+            routing.replaying(batch, by_layer, self.blueprint.spec, self.mesh)
+            for batch, by_layer in zip(share.microbatches, recorded, strict=True)
+        ]
+        return replace(share, microbatches=microbatches)
 
     def _run(
         self, share: Share, objective: Objective, scales: Sequence[float], step: Step | None
@@ -231,10 +270,11 @@ class Engine:
                 counts.add(run.expert_counts)
 
         self._passes.run(share, finish, collect, step)
-        stats = {
-            name: Stat(*mesh.everyone.sum_(torch.stack([stat.total, stat.weight])))
-            for name, stat in stats.items()
-        }
+        mine = [share.left_out, *tensors_of(stats)]
+        left_out, *sums = split_like(mesh.everyone.sum_(joined(mine)), mine)
+        stats = with_tensors(stats, sums)
+        if step is not None:
+            self._left_out = left_out
         if counts is None:
             return stats
         routed = counts.over_ranks(routing.ROUTED)

@@ -1,8 +1,8 @@
 """Scores every validation row exactly once."""
 
 import datetime
-from itertools import chain, pairwise
 
+from plait.batch import Stats, add_stats
 from plait.checkpoint.source import open_model
 from plait.config import EvalConfig
 from plait.data import Data
@@ -12,16 +12,19 @@ from plait.parallel.world import World
 from plait.train import build, devices
 from plait.train.engine import Engine
 from plait.train.metrics import Record, Sums
+from plait.train.prefetch import Prefetcher
 from plait.train.reporters.console import show_summary
 from plait.train.trained_with import adopt_training_settings
 
 
 def evaluate(engine: Engine, objective: Objective, data: Data) -> Record:
+    stats: Stats = {}
+    shares = (engine.share(samples, objective) for samples in data.val_batches())
+    with Prefetcher(shares, engine.mesh.device) as feed:
+        for share in feed:
+            stats = add_stats(stats, engine.forward(share, objective))
     sums = Sums()
-    for samples, upcoming in pairwise(chain(data.val_batches(), [[]])):
-        if upcoming:
-            engine.prefetch(upcoming, steps_ahead=0)
-        sums.add(engine.forward(samples, objective))
+    sums.add(stats)
     return sums.means(data.val_names, "eval_") | {"eval_targets": int(sum(sums.weights["loss"]))}
 
 

@@ -1,12 +1,11 @@
 """The useful floating-point operations of a training step."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 
-import numpy as np
-
-from plait.batch import Sample
+from plait.batch import Sample, count_targets
 from plait.models.blueprint import MTP, VISION, Blueprint
 
 
@@ -28,14 +27,22 @@ class FlopCounter:
         # The backward pass has one product for a matrix's input, and one more if it is trained.
         self._trained_share = sum(sizes.get(n, 0) for n in blueprint.trained) / sum(sizes.values())
         self._is_crossed = not all(name.startswith(MTP) for name in blueprint.trained)
+        self._of_target = self._with_backward(self._head * (1 + spec.mtp_depth), 0)
 
     def __call__(self, samples: Sequence[Sample], repeated: float = 0, unread: float = 0) -> float:
+        examples = [example for sample in samples for example in sample]
+        # The count is linear in the targets, so only each distinct length needs working out.
+        lengths = Counter(len(example.tokens) for example in examples)
+        whole = sum(count * self.of_document(length, 0) for length, count in lengths.items())
+        whole += count_targets(examples) * self._of_target
+        return whole - self.spared(repeated, unread)
+
+    def spared(self, repeated: float, unread: float) -> float:
         """All layers left out so many `repeated` tokens, and the last MLP `unread` ones in all."""
-        spec, examples = self._spec, [example for sample in samples for example in sample]
-        whole = sum(self.of_document(len(e), int(np.count_nonzero(e.weights))) for e in examples)
-        spared = repeated * (self._forward(1) - spec.head_flops(1))
-        spared += (unread - repeated) * spec.layers[-1].mlp.flops(spec.hidden_size, 1)
-        return whole - self._with_backward(spared, 0)
+        spec = self._spec
+        products = repeated * (self._forward(1) - spec.head_flops(1))
+        products += (unread - repeated) * spec.layers[-1].mlp.flops(spec.hidden_size, 1)
+        return self._with_backward(products, 0)
 
     def of_document(self, length: int, targets: int) -> float:
         unused_head = (length - targets) * self._head * (1 + self._spec.mtp_depth)

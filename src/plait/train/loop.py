@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,11 +20,26 @@ from plait.train.engine import Engine
 from plait.train.evaluation import evaluate
 from plait.train.flops import FlopCounter
 from plait.train.metrics import Record, Window, finite_or_none, means_of, peak_memory_gib
+from plait.train.passes import Share
+from plait.train.prefetch import Prefetcher
 from plait.train.profiling import profiled
 from plait.train.reporters.reporter import Reporter, StepReport
 from plait.train.saving import Saver
 from plait.train.state import RunState
 from plait.train.stopping import Rule, Stop, agree
+
+# How often the ranks ask each other whether to stop, while one of them waits for its batch.
+_POLL_SECONDS = 0.5
+_STILL_READING = Stop("the next batch is still being read")
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    """A step, with all of the host's work on its batch done."""
+
+    batch: Batch
+    share: Share
+    flops: float  # were no token left out
 
 
 @dataclass
@@ -48,48 +63,65 @@ class Loop:
 
     def run(self) -> Stop | None:
         """To the end of the data, or to the stop that it returns. Either way it saves."""
-        config, state = self.config, self.state
-        batches = self.data.train_batches(state.cursor)
-        batch, stop = next(batches, None), None
-        device = self.world.device
-        if batch is not None and (device.type == "cuda" or devices.compiles(config, device)):
-            self.engine.warm_up(batch.samples, self.objective)
-        second_step, self._clock = state.step + 2, time.perf_counter()
-        while batch is not None and stop is None:
-            if (upcoming := next(batches, None)) is not None:
-                self.engine.prefetch(upcoming.samples, steps_ahead=1)
-            step, folder = state.step + 1, Path(config.output_dir, "profile")
-            is_traced = config.profile and (
-                step == second_step or (step < second_step and not upcoming)
-            )
-            with profiled(self.world, folder, step) if is_traced else nullcontext():
-                update, batch = self._step(batch), upcoming
-                self._count_time()  # a trace takes longer to write than its step to run
-            is_last = state.is_complete = batch is None
+        with Prefetcher(self._prepare(), self.world.device) as feed:
+            return self._run(feed)
 
-            if is_last or state.step == 1 or state.step % config.logging_steps == 0:
+    def _prepare(self) -> Iterator[_Prepared]:
+        """It runs on the prefetcher's thread, one step ahead."""
+        for batch in self.data.train_batches(self.state.cursor):
+            share = self.engine.share(batch.samples, self.objective)
+            yield _Prepared(batch, share, self._count_flops(batch.samples))
+
+    def _run(self, feed: Prefetcher[_Prepared]) -> Stop | None:
+        config, state, device = self.config, self.state, self.world.device
+        first_step, waited = state.step + 1, 0.0
+        warms_up = device.type == "cuda" or devices.compiles(config, device)
+        for prepared in feed:
+            step, is_last = state.step + 1, prepared.batch.is_last
+            if warms_up and step == first_step:
+                self.engine.warm_up(prepared.share, self.objective)
+            self._clock = time.perf_counter() - waited
+            is_traced = config.profile and (
+                step == first_step + 1 or (step == first_step and is_last)
+            )
+            folder = Path(config.output_dir, "profile")
+            with profiled(self.world, folder, step) if is_traced else nullcontext():
+                update = self._step(prepared)
+                self._count_time()  # a trace takes longer to write than its step to run
+            state.is_complete = is_last
+
+            if is_last or step == 1 or step % config.logging_steps == 0:
                 self._log_training(update)
             self._stop_if_diverged(update)
-            is_save_step = is_last or state.step % config.save_steps == 0
-            if is_last or state.step % (config.eval_steps or config.save_steps) == 0:
+            is_save_step = is_last or step % config.save_steps == 0
+            if is_last or step % (config.eval_steps or config.save_steps) == 0:
                 self._evaluate(competes=is_save_step or config.seeks_best)
-            stop = None if is_last else agree(self.world, self.stop_rules)
-            if is_last or stop or is_save_step or state.best.step == state.step:
+            began = time.perf_counter()
+            stop = None if is_last else self._wait_for_batch_or_stop(feed)
+            waited = time.perf_counter() - began  # It counts towards the next step's time.
+            if is_last or stop or is_save_step or state.best.step == step:
                 self._save(stop)
             self._report_save(wait=False)
-            self._clock = time.perf_counter()
+            if stop is not None:
+                return stop
+        return None
+
+    def _wait_for_batch_or_stop(self, feed: Prefetcher[_Prepared]) -> Stop | None:
+        """No rank begins a step until all have its batch, so a slow reader holds up no stop."""
+        rules = [*self.stop_rules, lambda: None if feed.is_ready(_POLL_SECONDS) else _STILL_READING]
+        while (stop := agree(self.world, rules)) == _STILL_READING:
+            pass
         return stop
 
-    def _step(self, batch: Batch) -> Update:
-        state = self.state
-        stats = self.engine.forward_backward(batch.samples, self.objective)
-        update = self.engine.optim_step()
+    def _step(self, prepared: _Prepared) -> Update:
+        state, batch, tokens = self.state, prepared.batch, prepared.share.tokens[0]
+        stats, update = self.engine.step(prepared.share, self.objective)
 
         state.step, state.epoch, state.cursor = state.step + 1, batch.epoch, batch.cursor
-        tokens = sum(len(example) for sample in batch.samples for example in sample)
         state.window.steps += 1
         state.window.tokens += tokens
-        state.window.flops += self._count_flops(batch.samples, *self.engine.tokens_left_out())
+        spared = self._count_flops.spared(*self.engine.tokens_left_out())
+        state.window.flops += prepared.flops - spared
         if not update.was_skipped:
             state.window.sums.add(stats)
         metrics = means_of(stats, self.data.names)

@@ -10,7 +10,8 @@ from pathlib import Path
 
 import torch
 
-from plait.batch import Stats
+from plait.batch import Stats, tensors_of, with_tensors
+from plait.parallel.transfer import to_host
 
 # One line of logging.jsonl. None stands for a value that is not finite.
 Record = dict[str, float | int | None]
@@ -24,7 +25,7 @@ class Sums:
     weights: dict[str, list[float]] = field(default_factory=dict)
 
     def add(self, stats: Stats) -> None:
-        for name, stat in stats.items():
+        for name, stat in with_tensors(stats, to_host(tensors_of(stats))).items():
             for sums, tensor in ((self.totals, stat.total), (self.weights, stat.weight)):
                 values = tensor.flatten().tolist()
                 earlier = sums.get(name, [0.0] * len(values))

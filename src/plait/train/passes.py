@@ -1,12 +1,10 @@
 """Takes this rank's micro-batches through its stages, with or without a pipeline."""
 
-from collections import deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,12 +14,13 @@ from plait.kernels.projection import Postponed
 from plait.kernels.seeding import derive_seed
 from plait.models.decoder import Decoder
 from plait.models.layers.context import Pass, Step
-from plait.objectives.objective import Output
+from plait.objectives.objective import Objective, Output
 from plait.parallel.balance import MicrobatchLimits, divide
 from plait.parallel.collate import collate
 from plait.parallel.mesh import Mesh
 from plait.parallel.store import ParameterStore
 from plait.parallel.subsets import with_subsets
+from plait.parallel.transfer import to_device
 
 _DEFAULT_MICROBATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 
@@ -35,19 +34,33 @@ def microbatch_limits(settings: BatchSettings, device: str, cp: int) -> Microbat
 
 @dataclass(frozen=True)
 class Share:
-    """This rank's part of a step."""
+    """This rank's part of a step, on its device, and what it must know of the whole step."""
 
-    examples: list[list[Example]]
+    examples: list[Example]  # of the whole step
     microbatches: list[Microbatch]
     microbatches_in_all: int  # that are not empty, over all DP ranks
+    tokens: tuple[int, ...]  # of the whole step, for the model and each MTP depth
+    counts: Sequence[float]  # the objective's
+    # This rank's tokens that every layer's products leave out, and that the last MLP's do.
+    left_out: Tensor
+    reference: "Share | None" = None  # for a reference that is a second model
 
-    def left_out(self) -> list[int]:
-        """Tokens that every layer's products leave out, and that the last MLP's do."""
-        counts = [0, 0]
-        for batch in self.microbatches:
-            for place, subset in enumerate((batch.distinct, batch.read)):
-                counts[place] += len(subset.rows) - len(subset.kept) if subset else 0
-        return counts
+    def fullest(self) -> "Share":
+        """The same step with only the micro-batch that has the most tokens."""
+        fullest = max(self.microbatches, key=lambda batch: sum(batch.lengths))
+        reference = self.reference and self.reference.fullest()
+        return replace(self, microbatches=[fullest], reference=reference)
+
+    def changed(self, change: Callable[[Microbatch], Microbatch]) -> "Share":
+        return replace(self, microbatches=[change(batch) for batch in self.microbatches])
+
+
+def _left_out(microbatches: Sequence[Microbatch]) -> list[int]:
+    counts = [0, 0]
+    for batch in microbatches:
+        for place, subset in enumerate((batch.distinct, batch.read)):
+            counts[place] += len(subset.rows) - len(subset.kept) if subset else 0
+    return counts
 
 
 class Passes:
@@ -64,8 +77,6 @@ class Passes:
         self._spec, self._has_dropout = decoders[0].spec, has_dropout
         self._cost = cache(self._spec.flops)
         self._limits = microbatch_limits(settings, mesh.device.type, mesh.cp.size)
-        self._worker = ThreadPoolExecutor(1, "plait-prefetch")
-        self._coming: deque[tuple[Sequence[Sample], int, Future[Share]]] = deque(maxlen=3)
         self._pipeline = None
         if mesh.pp.size > 1:
             from plait.parallel.pipeline import Pipeline  # slow to import
@@ -73,40 +84,45 @@ class Passes:
             stages = [decoder.stage for decoder in decoders]
             self._pipeline = Pipeline(stages, mesh, self._spec.payload_width, dtype)
 
-    def prefetch(self, samples: Sequence[Sample], step: int) -> None:
-        """Decode, collate and copy these samples in the background, for a later `share`."""
-
-        def work() -> Share:
-            device = self._mesh.device  # a new thread would pin its memory through GPU 0
-            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                return self._share(samples, step)
-
-        self._coming.append((samples, step, self._worker.submit(work)))
-
-    def share(self, samples: Sequence[Sample], step: int) -> Share:
-        for place, (expected, expected_step, future) in enumerate(self._coming):
-            if expected is samples and expected_step == step:
-                del self._coming[place]
-                return future.result()
-        return self._share(samples, step)
-
-    def _share(self, samples: Sequence[Sample], step: int) -> Share:
-        mesh = self._mesh
+    def share(self, samples: Sequence[Sample], objective: Objective | None) -> Share:
+        """Divide, decode, collate and copy. Any thread may do this, at any time before the step."""
+        mesh, examples = self._mesh, [example for sample in samples for example in sample]
         plan = divide(samples, mesh.layout, self._limits, self._cost)
-        seed = partial(derive_seed, self._seed, step, mesh.dp_rank, mesh.cp.rank)
-        microbatches = [
-            self._collate(examples, seed(index))
-            for index, examples in enumerate(plan[mesh.dp_rank])
-        ]
-        in_all = sum(bool(examples) for rank in plan for examples in rank)
-        return Share(plan[mesh.dp_rank], microbatches, in_all)
+        microbatches = [self._collate(examples, group, objective) for group in plan[mesh.dp_rank]]
+        lengths = np.array([len(example.tokens) for example in examples], np.int64)
+        depths = range(self._spec.mtp_depth + 1)
+        return Share(
+            examples,
+            microbatches,
+            microbatches_in_all=sum(bool(group) for groups in plan for group in groups),
+            tokens=tuple(int((lengths - depth).clip(0).sum()) for depth in depths),
+            counts=objective.counts(examples) if objective else (),
+            left_out=to_device(_left_out(microbatches), mesh.device, torch.float64),
+        )
 
-    def _collate(self, examples: Sequence[Example], dropout_seed: int) -> Microbatch:
-        batch = collate(examples, self._mesh, self._spec.mtp_depth, dropout_seed)
+    def _collate(
+        self, of_step: Sequence[Example], numbers: list[int], objective: Objective | None
+    ) -> Microbatch:
+        examples, device = [of_step[number] for number in numbers], self._mesh.device
+        labels = objective.labels(examples) if objective else {}
+        batch = replace(
+            collate(examples, self._mesh, self._spec.mtp_depth),
+            numbers=to_device(numbers, device),
+            labels={name: to_device(values, device, None) for name, values in labels.items()},
+        )
         # Dropout, and frequencies that follow a document's length, make equal prefixes differ.
         limit = self._spec.rotary.fixed_up_to if self._spec.rotary else None
         differ = self._has_dropout or (limit is not None and max(batch.lengths) > limit)
         return with_subsets(batch, self._mesh, shares_prefixes=not differ)
+
+    def seeded(self, share: Share, step: int) -> Share:
+        """Give each micro-batch, and each of its MTP depths, its dropout seed for this step."""
+        microbatches = []
+        for index, batch in enumerate(share.microbatches):
+            seed = derive_seed(self._seed, step, self._mesh.dp_rank, self._mesh.cp.rank, index)
+            ahead = (replace(a, dropout_seed=seed + d) for d, a in enumerate(batch.ahead, 1))
+            microbatches.append(replace(batch, dropout_seed=seed, ahead=tuple(ahead)))
+        return replace(share, microbatches=microbatches)
 
     def run(
         self,

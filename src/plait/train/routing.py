@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plait.batch import Example, Sample, Stat, Stats
+from plait.batch import Example, Microbatch, Sample, Stat, Stats
 from plait.errors import UserError
 from plait.models.spec import ModelSpec
 from plait.parallel.mesh import Mesh
 from plait.parallel.store import Shard
+from plait.parallel.transfer import to_device
 
 ROUTED, PLAIN_TOP_K = 0, 1
 
@@ -54,6 +55,25 @@ def update_expert_biases(
         bias.value.add_((counts.mean() - counts).sign().float(), alpha=rate)
 
 
+def without_routes(samples: Sequence[Sample]) -> list[Sample]:
+    return [
+        tuple(e if e.routes is None else replace(e, routes=None) for e in sample)
+        for sample in samples
+    ]
+
+
+def replaying(
+    batch: Microbatch, by_layer: Mapping[int, Tensor], spec: ModelSpec, mesh: Mesh
+) -> Microbatch:
+    """The micro-batch with this rank's choices as its routes. It never reads the other entries."""
+    assert spec.router is not None
+    routes = batch.tokens.new_zeros(len(batch.tokens), len(spec.layers), spec.router.top_k)
+    mine = routes.chunk(mesh.tp.size)[mesh.tp.rank]
+    for layer, choices in by_layer.items():
+        mine[:, layer] = choices
+    return replace(batch, routes=routes)
+
+
 class RouteRecorder:
     """Gathers the routes of samples from whichever ranks computed them."""
 
@@ -78,7 +98,7 @@ class RouteRecorder:
         for layer, choices in by_layer.items():
             filler = [-1] * (len(choices) * mesh.tp.size * mesh.cp.size - len(rows))
             mine = torch.tensor(rows + filler)[mesh.cp.rank :: mesh.cp.size]
-            mine = mine.chunk(mesh.tp.size)[mesh.tp.rank].to(mesh.device)
+            mine = to_device(mine.chunk(mesh.tp.size)[mesh.tp.rank], mesh.device)
             self._routes[mine, layer] = choices.to(self._routes.dtype)
 
     def with_routes(self) -> list[Sample]:

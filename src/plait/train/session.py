@@ -1,8 +1,10 @@
 """A loaded model, as callbacks and hand-written loops see it."""
 
+import copy
 import datetime
 import shutil
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -41,9 +43,11 @@ class Session:
     def config(self) -> Config:
         return self._setup.config
 
-    @property
+    @cached_property
     def tokenizer(self) -> Any:
-        return self._setup.tokenizer
+        # A stream is tokenised on another thread, and a call with padding changes the tokenizer.
+        tokenizer = self._setup.tokenizer
+        return copy.deepcopy(tokenizer) if self.config.streaming else tokenizer
 
     @property
     def is_main(self) -> bool:
