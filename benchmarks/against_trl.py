@@ -42,10 +42,12 @@ def product_rate(size=1536, seconds=1.5):
     """TFLOP/s that square fp32 products sustain, in the library that Plait picks here."""
     import torch
 
-    from plait.kernels.matmul import product
+    from plait.kernels.matmul import MATMULS
+    from plait.kernels.table import KernelTable, Target
     from plait.parallel.world import choose_device
 
     matrix = torch.randn(size, size, device=choose_device())
+    product = KernelTable(Target(matrix.device)).choose(MATMULS).forward
     product(matrix, matrix)
     start, count = time.perf_counter(), 0
     while time.perf_counter() - start < seconds:

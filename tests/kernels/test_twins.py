@@ -9,9 +9,29 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn.attention import varlen
 
-from plait.kernels import attention, cross_entropy, grouped, matmul, pointwise, projection
+from plait.kernels import (
+    attention,
+    combining,
+    cross_entropy,
+    grouped,
+    matmul,
+    norms,
+    projection,
+    rotary,
+    swiglu,
+)
+from plait.kernels import flash_attention as flash
+from plait.kernels.matmul import Matmuls
+from plait.kernels.table import KernelTable, Target, largest_error
 
 seeded = settings(derandomize=True, deadline=None, max_examples=25, database=None)
+CPU_MATMULS = [Matmuls(), *[matmul.OneDnnMatmuls()] * torch.backends.mkldnn.is_available()]
+STOCK = projection.Options(Matmuls(), Matmuls())
+
+
+@pytest.fixture
+def steps_run_as_written(monkeypatch):
+    monkeypatch.setattr("plait.kernels.compiling._compiled", lambda step: step)
 
 
 def assert_twins(fast, plain, *inputs, tolerance=1e-5):
@@ -44,7 +64,7 @@ def attention_case(lengths, kv_heads=2, head_dim=8, device="cpu"):
 def test_attention(lengths, kv_heads, window):
     documents, tensors = attention_case(lengths, kv_heads)
     assert_twins(
-        lambda *qkv: attention.attention(*qkv, documents, 0.3, window),
+        lambda *qkv: attention.attention_by_document(*qkv, documents, 0.3, window),
         lambda *qkv: attention.plain_attention(*qkv, documents, 0.3, window),
         *tensors,
     )
@@ -53,7 +73,7 @@ def test_attention(lengths, kv_heads, window):
 def test_window_over_several_query_blocks():
     documents, tensors = attention_case([1100])
     assert_twins(
-        lambda *qkv: attention.attention(*qkv, documents, 0.3, 50),
+        lambda *qkv: attention.attention_by_document(*qkv, documents, 0.3, 50),
         lambda *qkv: attention.plain_attention(*qkv, documents, 0.3, 50),
         *tensors,
     )
@@ -72,7 +92,7 @@ def test_arguments_of_the_cuda_kernel(monkeypatch, window):
     documents, tensors = attention_case([5, 9, 1])
     on_meta = [tensor.to("meta", torch.bfloat16) for tensor in tensors]
     meta_documents = attention.Documents(documents.lengths, torch.device("meta"))
-    assert attention.varlen_attention(*on_meta, meta_documents, 0.3, window).shape == (15, 4, 8)
+    assert flash.flash_attention_2(*on_meta, meta_documents, 0.3, window).shape == (15, 4, 8)
 
     def as_documented(q, k, v, offsets, _, longest, __, *, scale, window_size, enable_gqa=False):
         lengths = tuple(offsets.diff().tolist())
@@ -84,18 +104,21 @@ def test_arguments_of_the_cuda_kernel(monkeypatch, window):
 
     monkeypatch.setattr(varlen, "varlen_attn", as_documented)
     torch.testing.assert_close(
-        attention.varlen_attention(*tensors, documents, 0.3, window),
+        flash.flash_attention_2(*tensors, documents, 0.3, window),
         attention.plain_attention(*tensors, documents, 0.3, window),
     )
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("window", [None, 40])
-def test_cuda_attention(window):
+@pytest.mark.parametrize("kernel", flash.ATTENTION.fast, ids=lambda kernel: kernel.name)
+def test_cuda_attention(kernel, window):
+    target = Target(torch.device("cuda", 0), torch.float16)
+    if not kernel.applies(target) or kernel.lacks(target, flash.AttentionSizes(64, 2)):
+        pytest.skip("not on this machine")
     documents, tensors = attention_case([130, 1, 77], head_dim=64, device="cuda")
     assert_twins(
-        lambda *qkv: attention.attention(*(x.half() for x in qkv), documents, 0.1, window).float(),
+        lambda *qkv: kernel.function(*(x.half() for x in qkv), documents, 0.1, window).float(),
         lambda *qkv: attention.plain_attention(*qkv, documents, 0.1, window),
         *(tensor.cuda() for tensor in tensors),
         tolerance=1e-2,
@@ -103,20 +126,21 @@ def test_cuda_attention(window):
 
 
 @seeded
-@given(st.integers(0, 30), st.integers(1, 12), st.integers(2, 40))
-def test_cross_entropy(tokens, chunk_tokens, vocabulary):
+@given(st.integers(0, 30), st.integers(1, 12), st.integers(2, 40), st.sampled_from([1, 8]))
+def test_cross_entropy(tokens, chunk_tokens, vocabulary, alignment):
+    options = cross_entropy.Options(Matmuls(), cross_entropy.Softmax, chunk_tokens, None, alignment)
     hidden, head, weights = randn((tokens, 8), (vocabulary, 8), (tokens,))
     targets = torch.arange(tokens) * 7 % vocabulary
 
     def fast(hidden, head):
-        return cross_entropy.cross_entropy(hidden, head, targets, weights, None, chunk_tokens)
+        return cross_entropy.cross_entropy(hidden, head, targets, weights, options)
 
     def plain(hidden, head):
         return cross_entropy.plain_cross_entropy(hidden, head, targets, weights)
 
     assert_twins(lambda *x: fast(*x)[0], lambda *x: plain(*x)[0], hidden, head)
     assert_twins(
-        lambda *x: cross_entropy.log_probs(*x, targets, None, chunk_tokens),
+        lambda *x: cross_entropy.log_probs(*x, targets, options),
         lambda hidden, head: (hidden @ head.T).log_softmax(1)[torch.arange(tokens), targets],
         hidden,
         head,
@@ -128,111 +152,106 @@ def test_cross_entropy(tokens, chunk_tokens, vocabulary):
 @given(
     st.sampled_from([0, 1, 37]),
     st.lists(st.tuples(st.integers(1, 9), st.booleans(), st.booleans()), min_size=1, max_size=3),
-    st.sampled_from([False, torch.backends.mkldnn.is_available()]),
+    st.sampled_from(CPU_MATMULS),
 )
-def test_projections_with_any_biases_and_adapters(tokens, layers, onednn):
+def test_projections_with_any_biases_and_adapters(tokens, layers, matmuls):
     shapes = {}
     for place, (outputs, has_bias, has_adapter) in enumerate(layers):
         shapes[place, "weight"] = (outputs, 6)
         shapes |= {(place, "bias"): (outputs,)} if has_bias else {}
         shapes |= {(place, "a"): (2, 6), (place, "b"): (outputs, 2)} if has_adapter else {}
 
-    def run(function, inputs, *tensors):
+    def run(function, options, inputs, *tensors):
         fields = [{} for _ in layers]
         for (place, name), tensor in zip(shapes, tensors, strict=True):
             fields[place][name] = tensor
-        return torch.cat(function(inputs, [projection.Matrix(**f) for f in fields], 0.7), dim=1)
+        return torch.cat(function(inputs, [projection.Matrix(**f) for f in fields], options), dim=1)
 
-    with mock.patch.object(matmul, "_suits_onednn", lambda *_: onednn and tokens > 0):
+    with mock.patch.object(matmul, "_ONEDNN_MIN_WORK", 1):
         assert_twins(
-            functools.partial(run, projection.project),
-            functools.partial(run, projection.plain_project),
+            functools.partial(run, projection.project, projection.Options(matmuls, matmuls, 0.7)),
+            functools.partial(run, projection.plain_project, 0.7),
             *randn((tokens, 6), *shapes.values()),
         )
+
+
+def test_a_projection_to_fp32_is_that_of_fp32_copies():
+    inputs, weight = (x.bfloat16() for x in randn((9, 16), (5, 16)))
+    expected = inputs.float() @ weight.float().t()
+    assert torch.equal(projection.project_to_fp32(inputs, weight, Matmuls()), expected)
+    assert_twins(
+        lambda *x: projection.project_to_fp32(*x, Matmuls()),
+        torch.nn.functional.linear,
+        *randn((9, 16), (5, 16)),
+    )
 
 
 @pytest.mark.parametrize("tokens", [0, 5])
 def test_product_with_a_tall_matrix(tokens):
     rows, matrix = randn((tokens, 4), (9000, 4))
-    torch.testing.assert_close(matmul.product(rows, matrix), rows @ matrix.t())
+    torch.testing.assert_close(matmul.TiledMatmuls().forward(rows, matrix), rows @ matrix.t())
 
 
 @seeded
-@given(st.lists(st.integers(0, 6), min_size=1, max_size=5))
-def test_grouped_linear(counts):
+@given(
+    st.lists(st.integers(0, 6), min_size=1, max_size=5),
+    st.lists(st.sampled_from([8, 3]), min_size=1, max_size=2),
+    st.sampled_from([16, 5]),
+    st.sampled_from(grouped.GROUPED_LINEAR.fast),
+)
+def test_grouped_linear(counts, outputs, inputs, kernel):
+    """torch can also run the GPU's call on a CPU."""
     groups = grouped.Groups(torch.tensor(counts))
-    tensors = randn((sum(counts), 16), (len(counts), 8, 16))
-    # The CUDA path's call, which torch can also run on a CPU, is never made without rows.
-    for fast in [grouped.grouped_linear, *[grouped.torch_grouped_linear] * any(counts)]:
-        assert_twins(
-            functools.partial(fast, groups=groups),
-            functools.partial(grouped.plain_grouped_linear, groups=groups),
-            *tensors,
-        )
+    assert_twins(
+        lambda rows, *weights: kernel.function(rows, weights, groups, Matmuls()),
+        lambda rows, *weights: grouped.plain_linear(rows, weights, groups, Matmuls()),
+        *randn((sum(counts), inputs), *((len(counts), size, inputs) for size in outputs)),
+    )
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_cuda_grouped_linear_with_idle_experts():
+@pytest.mark.parametrize("outputs", [32, 4])
+def test_cuda_grouped_linear_with_idle_experts(outputs):
     groups = grouped.Groups(torch.tensor([0, 37, 0, 3], device="cuda"))
+    table = KernelTable(Target(torch.device("cuda", 0), torch.bfloat16))
+    fast = table.choose(grouped.GROUPED_LINEAR, outputs, 64)
+    assert not table.choices[0].failures
     assert_twins(
-        functools.partial(grouped.grouped_linear, groups=groups),
-        functools.partial(grouped.plain_grouped_linear, groups=groups),
-        *(tensor.cuda().bfloat16() for tensor in randn((40, 64), (4, 32, 64))),
+        lambda rows, weight: fast(rows, [weight], groups, Matmuls()),
+        lambda rows, weight: grouped.plain_linear(rows, [weight], groups, Matmuls()),
+        *(tensor.cuda().bfloat16() for tensor in randn((40, 64), (4, outputs, 64))),
         tolerance=2e-2,
     )
 
 
-@pytest.mark.parametrize("onednn", [False, torch.backends.mkldnn.is_available()])
-def test_weight_gradients_add_up_in_place(monkeypatch, onednn):
-    monkeypatch.setattr(matmul, "_suits_onednn", lambda *_: onednn)
+@pytest.mark.parametrize("matmuls", CPU_MATMULS)
+def test_weight_gradients_add_up_in_place(monkeypatch, matmuls):
+    monkeypatch.setattr(matmul, "_ONEDNN_MIN_WORK", 1)
     inputs, weight = randn((5, 8), (3, 8))
     weight.requires_grad_()
     for _ in range(3):
-        projection.project(inputs, [projection.Matrix(weight)])[0].sum().backward()
+        options = projection.Options(matmuls, matmuls)
+        projection.project(inputs, [projection.Matrix(weight)], options)[0].sum().backward()
     torch.testing.assert_close(weight.grad, 3 * inputs.sum(0).expand(3, 8))
 
 
-@pytest.mark.parametrize(
-    "device",
-    [
-        "cpu",
-        pytest.param(
-            "cuda",
-            marks=[
-                pytest.mark.gpu,
-                pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"),
-            ],
-        ),
-    ],
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_bfloat16_products_add_to_an_fp32_gradient(device):
+    matmuls = KernelTable(Target(torch.device(device), torch.bfloat16)).choose(matmul.MATMULS)
     grad, inputs = (x.to(device).sign().bfloat16() for x in randn((40, 16), (40, 24)))
     total = torch.full((16, 24), 1000.25, device=device)  # which bfloat16 would round
-    assert matmul.add_weight_gradient(total, grad, inputs) is total
+    assert matmuls.weight_gradient(grad, inputs, total) is total
     assert torch.equal(total, 1000.25 + grad.float().t() @ inputs.float())
-
-
-def test_a_gpus_widening_product_has_the_right_shape_and_dtype(monkeypatch):
-    monkeypatch.setattr(matmul, "_widens_in_products", lambda device: True)
-    monkeypatch.delattr(matmul, "weight_gradient")  # the way round it
-    with torch.device("meta"):
-        grad, inputs = torch.empty(40, 16).bfloat16(), torch.empty(40, 24).bfloat16()
-        total = torch.empty(16, 24)
-    assert matmul.add_weight_gradient(total, grad, inputs) is total
-    assert (total.shape, total.dtype) == ((16, 24), torch.float32)
 
 
 def test_postponed_weight_gradients_add_up():
     inputs, weight = randn((5, 8), (3, 8))
     weight.requires_grad_()
-    postponed = []
+    options = STOCK._replace(postponed=[])
     for _ in range(2):
-        projection.project(inputs, [projection.Matrix(weight)], postponed=postponed)[
-            0
-        ].sum().backward()
+        projection.project(inputs, [projection.Matrix(weight)], options)[0].sum().backward()
     assert weight.grad is None
-    for work in postponed:
+    for work in options.postponed:
         work()
     torch.testing.assert_close(weight.grad, 2 * inputs.sum(0).expand(3, 8))
 
@@ -240,20 +259,30 @@ def test_postponed_weight_gradients_add_up():
 @pytest.mark.parametrize("shape", [(9, 16), (9, 3, 16)])
 def test_rms_norm(shape):
     assert_twins(
-        lambda x, weight: pointwise.rms_norm(x, weight, 1e-5),
-        lambda x, weight: pointwise.plain_rms_norm(x, weight, 1e-5),
+        lambda x, weight: norms.rms_norm(x, weight, 1e-5),
+        lambda x, weight: weight * x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt(),
         *randn(shape, (16,)),
     )
 
 
-@pytest.mark.parametrize("pairs", [8, 3])
-def test_rotate(pairs):
-    x, angles = randn((9, 3, 16), (9, 1, pairs))
-    rotation = 1.2 * angles.cos(), 1.2 * angles.sin()
-    assert_twins(
-        lambda x: pointwise.rotate(x, *rotation), lambda x: pointwise.plain_rotate(x, *rotation), x
-    )
-
-
-def test_swiglu():
-    assert_twins(pointwise.swiglu, pointwise.plain_swiglu, *randn((9, 16), (9, 16)))
+@pytest.mark.parametrize(
+    ("operation", "sizes"),
+    [
+        (norms.ADD_NORM, (16, norms.NormOptions(1e-5))),
+        (norms.ADD_NORM, (16, norms.NormOptions(1e-2, zero_centred=True, update_scale=0.3))),
+        (norms.NORM_ROPE, (3, 16, 8, norms.NormOptions(1e-5))),
+        (norms.NORM_ROPE, (3, 16, 3, norms.NormOptions(1e-2, zero_centred=True))),
+        (rotary.ROPE, (3, 16, 8)),
+        (rotary.ROPE, (3, 16, 3)),
+        (swiglu.SWIGLU, (16, False)),
+        (swiglu.SWIGLU, (16, True)),
+        (combining.COMBINE, (3, 16)),
+        (cross_entropy.SOFTMAX, (37,)),
+    ],
+    ids=lambda value: getattr(value, "name", ""),
+)
+@pytest.mark.usefixtures("steps_run_as_written")
+def test_each_pointwise_kernel_passes_its_trial_closely(operation, sizes):
+    expected = operation.trial(operation.twin.function, Target(), *sizes)
+    for kernel in operation.fast:
+        assert largest_error(operation.trial(kernel.function, Target(), *sizes), expected) < 1e-5

@@ -10,8 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode, flop_registry
 
 from plait.kernels import compiling
-from plait.kernels.fp8 import Fp8Products
-from plait.kernels.projection import Matrix, project
+from plait.kernels.fp8 import Fp8Matmuls
+from plait.kernels.matmul import Matmuls
+from plait.kernels.projection import Matrix, Options, project
 from plait.parallel import collectives, gradients
 from plait.parallel.launch import start_ranks
 from plait.train.flops import FlopCounter
@@ -136,8 +137,8 @@ def test_fp8_products_are_within_their_rounding(hybrid, tokens):
     ]
     grad = torch.randn(tokens, 32) * 1e-7
     results = []
-    for fp8 in (Fp8Products(hybrid), None):
-        (output,) = project(inputs[0], [Matrix(*inputs[1:])], fp8=fp8)
+    for base in (Fp8Matmuls(Matmuls(), hybrid), Matmuls()):
+        (output,) = project(inputs[0], [Matrix(*inputs[1:])], Options(Matmuls(), base))
         results.append((output, *torch.autograd.grad(output, inputs, grad)))
     errors = [relative_difference(*pair) for pair in zip(*results, strict=True)]
     assert max(errors) < 0.1 and (errors[0] > 0.01 or not tokens)

@@ -95,6 +95,8 @@ _LATENT = _SIGMOID | {
 _YARN = _rope("yarn", factor=32.0, mscale=1.0, mscale_all_dim=1.0, **_SHORT)
 VARIANTS |= {
     "qwen3_moe": ("qwen3_moe", _EXPERTS | {"num_experts": 12, "norm_topk_prob": True}),
+    # So many that a rank's share of them travels in one message for each wave.
+    "many-experts": ("qwen3_moe", _EXPERTS | {"num_experts": 36, "num_hidden_layers": 2}),
     "qwen2_moe": (
         "qwen2_moe",
         _EXPERTS

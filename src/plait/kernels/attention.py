@@ -1,11 +1,11 @@
 """Causal attention within each document of a flat token stream.
 
 Queries are [tokens, heads, head_dim]; keys and values are [tokens, kv_heads, head_dim].
+A `window` counts the keys that a query sees, its own included.
 """
 
-import inspect
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -53,12 +53,12 @@ def plain_attention(
 ) -> Tensor:
     owners = documents.owners
     visible = (owners[:, None] == owners) & visible_keys(len(q), len(q), window, q.device)
-    k, v = _one_per_query_head(k, v, q.shape[1])
+    k, v = one_per_query_head(k, v, q.shape[1])
     scores = torch.einsum("qhd,khd->hqk", q, k) * scale
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), v)
 
 
-def attention(
+def attention_by_document(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -67,12 +67,6 @@ def attention(
     window: int | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """`window` counts the keys that a query sees, its own included."""
-    if (narrower := q.shape[-1] - v.shape[-1]) > 0:  # the fast kernels need equal widths
-        wide = attention(q, k, F.pad(v, (0, narrower)), documents, scale, window, dropout)
-        return wide[..., :-narrower]
-    if not dropout and _has_flash_kernel(q):
-        return varlen_attention(q, k, v, documents, scale, window)
     pieces = zip(*(tensor.split(list(documents.lengths)) for tensor in (q, k, v)), strict=True)
     return torch.cat([document_attention(q, k, v, scale, window, dropout) for q, k, v in pieces])
 
@@ -99,49 +93,15 @@ def masked_attention(
     return _sdpa(q, k, v, scale=scale, dropout_p=dropout, attn_mask=visible)
 
 
-def varlen_attention(
-    q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float, window: int | None = None
-) -> Tensor:
-    from torch.nn.attention.varlen import varlen_attn
-
-    options: dict[str, Any] = {"window_size": (-1 if window is None else window - 1, 0)}
-    if _varlen_shares_keys():
-        options["enable_gqa"] = True
-    else:
-        k, v = _one_per_query_head(k, v, q.shape[1])
-    offsets, longest = documents.offsets, max(documents.lengths)
-    output = varlen_attn(q, k, v, offsets, offsets, longest, longest, scale=scale, **options)
-    assert isinstance(output, Tensor)
-    return output
-
-
-@cache
-def _varlen_shares_keys() -> bool:
-    """True from torch 2.12 on."""
-    from torch.nn.attention.varlen import varlen_attn
-
-    return "enable_gqa" in inspect.signature(varlen_attn).parameters
-
-
-def _has_flash_kernel(q: Tensor) -> bool:
-    return (
-        q.is_cuda
-        and q.dtype in (torch.bfloat16, torch.float16)
-        and q.shape[-1] % 8 == 0
-        and q.shape[-1] <= 256
-        and torch.cuda.get_device_capability(q.device) >= (8, 0)
-    )
-
-
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
     if q.is_cuda:  # its memory-efficient kernel cannot share keys
-        k, v = _one_per_query_head(k, v, q.shape[1])
+        k, v = one_per_query_head(k, v, q.shape[1])
     q, k, v = (tensor.transpose(0, 1).unsqueeze(0) for tensor in (q, k, v))
     output = F.scaled_dot_product_attention(q, k, v, enable_gqa=q.shape[1] > k.shape[1], **options)
     return output.squeeze(0).transpose(0, 1)
 
 
-def _one_per_query_head(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
+def one_per_query_head(k: Tensor, v: Tensor, heads: int) -> tuple[Tensor, Tensor]:
     repeats = heads // k.shape[1]
     if repeats == 1:
         return k, v

@@ -1,4 +1,4 @@
-"""Compiles the pointwise steps between matrix products, each into one kernel.
+"""Compiles the pointwise steps between matmuls, each into one kernel.
 
 A step is compiled on its own, beneath autograd. So it never meets a collective, a hook or a list of
 document lengths, and one graph serves every layer, layout and number of tokens.
@@ -9,10 +9,17 @@ import shutil
 from collections.abc import Callable
 from functools import cache
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+
+from plait.kernels.table import Kernel, Target
+
+F = TypeVar("F")
+
+# The compiler sizes a kernel for the first input that it sees, which is the trial's.
+TRIAL_TOKENS = 2048
 
 
 def has_compiler(device: torch.device) -> bool:
@@ -23,15 +30,42 @@ def has_compiler(device: torch.device) -> bool:
     return has_c and is_recent and find_spec("triton") is not None
 
 
-def run_compiled(step: Callable[..., Any], *tensors: Tensor) -> Any:
-    """Every tensor's first axis is the tokens."""
+def compiled_kernel(function: F) -> Kernel[F]:
+    """Return the table's entry for a function of compiled steps. A CPU compiles only if asked."""
+
+    def applies(target: Target) -> bool:
+        return target.compiles or target.device.type == "cuda"
+
+    def lacks(target: Target, *_: Any) -> str | None:
+        if target.compiles:
+            return None
+        if has_compiler(target.device):
+            return "--compile true"
+        return "Triton, gcc and an Ampere or newer GPU"
+
+    return Kernel("compiled", function, lacks, ("cpu", "cuda"), applies)
+
+
+def run_compiled(step: Callable[..., Any], *arguments: Any) -> Any:
+    """The first argument is a tensor. Any tensor's first axis may change its length between calls.
+
+    The step is compiled again for each value of the other arguments.
+    """
     with torch.no_grad():
-        if len(tensors[0]) < 2:  # torch would compile these lengths apart
-            return step(*tensors)
-        inputs = [tensor.contiguous().detach() for tensor in tensors]
-        for tensor in inputs:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        return _compiled(step)(*inputs)
+        if len(arguments[0]) < 2:  # torch would compile these lengths apart
+            return step(*arguments)
+        return _compiled(step)(*map(_with_any_length, arguments))
+
+
+def run_eagerly(step: Callable[..., Any], *arguments: Any) -> Any:
+    return step(*arguments)
+
+
+def _with_any_length(argument: Any) -> Any:
+    if isinstance(argument, Tensor):
+        argument = argument.contiguous().detach()
+        torch._dynamo.maybe_mark_dynamic(argument, 0)
+    return argument
 
 
 @cache

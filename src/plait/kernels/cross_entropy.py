@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait.kernels.compiling import run_compiled
-from plait.kernels.matmul import add_weight_gradient, product
+from plait.kernels.compiling import TRIAL_TOKENS, compiled_kernel, run_compiled
+from plait.kernels.matmul import Matmuls
+from plait.kernels.table import Kernel, Operation, Target, with_gradients
 
 # Joins the rows (log-sum-exp, target's logit, largest logit) over ranks that share a vocabulary.
 JoinVocabulary = Callable[[Tensor], Tensor]
@@ -20,15 +21,21 @@ class CrossEntropy(NamedTuple):
     hits: Tensor  # [tokens] whether no token is likelier than the target
 
 
-class _Options(NamedTuple):
-    join: JoinVocabulary | None
-    chunk_tokens: int
-    compiled: bool
+class Options(NamedTuple):
+    """With `join`, `head` is this rank's rows, and `targets` count from its first row."""
+
+    matmuls: Matmuls
+    softmax: "type[Softmax]"
+    chunk_tokens: int  # on which the ranks that `join` must agree
+    join: JoinVocabulary | None = None
+    alignment: int = 1  # the head is padded to a multiple of so many rows
 
 
 # Logits held at once. Every chunk reads and writes the head's whole gradient, and a GPU needs
 # more tokens than a CPU to hide that. Above 32 MiB, a CPU would get fresh pages for each chunk.
 _CHUNK_LOGITS = {"cpu": (1 << 23) - 1, "cuda": 1 << 28}
+# Tensor cores fall to a fraction of their rate unless each row of logits starts on 16 bytes.
+ALIGNMENTS = {"cpu": 1, "cuda": 8}
 
 
 def plain_cross_entropy(
@@ -40,39 +47,16 @@ def plain_cross_entropy(
 
 
 def cross_entropy(
-    hidden: Tensor,
-    head: Tensor,
-    targets: Tensor,
-    weights: Tensor,
-    join: JoinVocabulary | None = None,
-    chunk_tokens: int | None = None,
-    compiled: bool = False,
+    hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, options: Options
 ) -> CrossEntropy:
-    """`hidden` is [tokens, width] and `head` is [vocabulary, width].
-
-    With `join`, `head` is this rank's rows and `targets` count from its first row. Ranks must then
-    agree on `chunk_tokens`.
-    """
-    options = _Options(
-        join, chunk_tokens or default_chunk_tokens(len(head), hidden.device), compiled
-    )
+    """`hidden` is [tokens, width] and `head` is [vocabulary, width]."""
     if not torch.is_grad_enabled():
         hidden, head = hidden.detach(), head.detach()
     return CrossEntropy(*_CrossEntropy.apply(hidden, head, targets, weights, options))
 
 
-def log_probs(
-    hidden: Tensor,
-    head: Tensor,
-    targets: Tensor,
-    join: JoinVocabulary | None = None,
-    chunk_tokens: int | None = None,
-    compiled: bool = False,
-) -> Tensor:
-    """Each target's, with a gradient. The arguments are those of `cross_entropy`."""
-    options = _Options(
-        join, chunk_tokens or default_chunk_tokens(len(head), hidden.device), compiled
-    )
+def log_probs(hidden: Tensor, head: Tensor, targets: Tensor, options: Options) -> Tensor:
+    """Each target's, with a gradient."""
     return _LogProbs.apply(hidden, head, targets, options)
 
 
@@ -90,7 +74,7 @@ class _CrossEntropy(torch.autograd.Function):
         head: Tensor,
         targets: Tensor,
         weights: Tensor,
-        options: _Options,
+        options: Options,
     ) -> tuple[Tensor, Tensor, Tensor]:
         losses, hits, *ctx.grads = _by_chunks(
             hidden, head, targets, weights, options, *ctx.needs_input_grad[:2]
@@ -114,7 +98,7 @@ class _LogProbs(torch.autograd.Function):
         hidden: Tensor,
         head: Tensor,
         targets: Tensor,
-        options: _Options,
+        options: Options,
     ) -> Tensor:
         ctx.save_for_backward(hidden, head, targets)
         ctx.options = options
@@ -132,7 +116,7 @@ def _by_chunks(
     head: Tensor,
     targets: Tensor,
     weights: Tensor,
-    options: _Options,
+    options: Options,
     needs_hidden: bool,
     needs_head: bool,
 ) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
@@ -144,10 +128,15 @@ def _by_chunks(
     is_here = (targets >= 0) & (targets < len(head))
     columns = (targets * is_here)[:, None]
 
-    softmax = _CompiledSoftmax if options.compiled else _Softmax
+    matmuls, vocabulary = options.matmuls, len(head)
+    if spare := -vocabulary % options.alignment:
+        head = F.pad(head, (0, 0, 0, spare))
     for start in range(0, len(hidden), options.chunk_tokens):
         rows = slice(start, start + options.chunk_tokens)
-        chunk = softmax(product(hidden[rows], head), columns[rows])
+        logits = matmuls.forward(hidden[rows], head)
+        if spare:
+            logits[:, vocabulary:].fill_(-torch.inf)
+        chunk = options.softmax(logits, columns[rows])
         # In fp32, logits near 100 would leave five digits for the probabilities.
         peak = chunk.peak.double()
         own = [chunk.total.double().log() + peak, chunk.target_logit * is_here[rows], peak]
@@ -159,17 +148,18 @@ def _by_chunks(
         scales = weights[rows] * (peak - log_sum).exp().float()
         grad = chunk.gradient(scales, weights[rows] * is_here[rows]).to(hidden.dtype)
         if hidden_grad is not None:
-            hidden_grad[rows] = product(grad, head.t())
+            hidden_grad[rows] = matmuls.input_gradient(grad, head)
         if needs_head:
-            head_grad = add_weight_gradient(head_grad, grad, hidden[rows])
+            head_grad = matmuls.weight_gradient(grad, hidden[rows], head_grad)
+        del logits, chunk, grad  # or they would live beside the next chunk's
 
     # Without a target the head still gets a gradient, since other ranks wait for one.
     if needs_head and head_grad is None:
         head_grad = torch.zeros_like(head, dtype=torch.float32)
-    return losses, hits, hidden_grad, head_grad
+    return losses, hits, hidden_grad, None if head_grad is None else head_grad[:vocabulary]
 
 
-class _Softmax:
+class Softmax:
     """A chunk's logits, which it overwrites. `columns` is [tokens, 1]."""
 
     def __init__(self, logits: Tensor, columns: Tensor) -> None:
@@ -183,7 +173,7 @@ class _Softmax:
         return grad.scatter_add_(1, self._columns, -target_weights[:, None])
 
 
-class _CompiledSoftmax:
+class _CompiledSoftmax(Softmax):
     """Reads the logits once for each result, and makes no fp32 copy of them."""
 
     def __init__(self, logits: Tensor, columns: Tensor) -> None:
@@ -207,3 +197,16 @@ def _logits_gradient(
     is_target = torch.arange(logits.shape[1], device=logits.device) == columns
     grad = (logits - peak[:, None]).exp() * scales[:, None] - is_target * target_weights[:, None]
     return grad.to(logits.dtype)
+
+
+def _trial(softmax: type[Softmax], target: Target, vocabulary: int) -> list[Tensor]:
+    tokens = min(default_chunk_tokens(vocabulary, target.device), TRIAL_TOKENS)
+    options = Options(Matmuls(), softmax, tokens, alignment=ALIGNMENTS[target.device.type])
+    hidden, head = target.random((tokens, 16), (vocabulary, 16))
+    targets = torch.arange(tokens, device=target.device) * 7 % vocabulary
+    return with_gradients(lambda *x: log_probs(*x, targets, options), hidden, head)
+
+
+SOFTMAX: Operation[type[Softmax]] = Operation(
+    "loss", fast=(compiled_kernel(_CompiledSoftmax),), twin=Kernel("plain", Softmax), trial=_trial
+)

@@ -1,62 +1,116 @@
-"""Matrix products in FP8. Each operand is scaled by its present largest value."""
+"""Matmuls in FP8. Each operand is scaled by its present largest value.
 
-from dataclasses import dataclass
+The kernel wants both operands contiguous along the axis that it sums over, so the backward pass
+needs transposes. Weights are cast again for it: keeping them would undo FSDP's sharding.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait.kernels.compiling import run_compiled
+from plait.kernels.compiling import compiled_kernel, run_compiled, run_eagerly
+from plait.kernels.matmul import Matmuls, try_matmuls
+from plait.kernels.table import Kernel, Operation, Target
 
 _MULTIPLE = 16  # of the sizes that the kernel takes
 
+# A matrix in FP8, and its scale.
+_Operand = tuple[Tensor, Tensor]
 
-@dataclass(frozen=True)
-class Fp8Products:
+
+@dataclass(frozen=True, eq=False)
+class Fp8Matmuls(Matmuls):
+    wide: Matmuls  # for the matrices that the kernel cannot take
     hybrid: bool  # gradients take e5m2, with more range and less precision
-    compiled: bool = False
+    run: Callable[..., Any] = run_eagerly
+    # By a tensor's id and whether it is transposed. The tensor is kept, or its id could be reused.
+    _casts: dict[tuple[int, bool], tuple[Tensor, _Operand]] = field(default_factory=dict)
 
-    @staticmethod
-    def suits(weight: Tensor) -> bool:
-        return all(length % _MULTIPLE == 0 for length in weight.shape)
+    def for_one_layer(self) -> Matmuls:
+        return replace(self, _casts={})
 
-    def forward(self, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        output = _product(*self._narrow(inputs), *self._narrow(weight), inputs.dtype)
-        return output if bias is None else output.add_(bias)
+    def forward(
+        self,
+        inputs: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        total: Tensor | None = None,
+    ) -> Tensor:
+        if not _suits(inputs, *weight.shape):
+            return self.wide.forward(inputs, weight, bias, total)
+        output = _matmul(self._once(inputs, _cast), self.run(_cast, weight), inputs.dtype)
+        addend = bias if total is None else total
+        return output if addend is None else output.add_(addend)
 
-    def input_gradient(self, grad: Tensor, weight: Tensor) -> Tensor:
-        matrix, scale = self._narrow(weight)
-        return _product(*self._narrow(grad, self.hybrid), matrix.t(), scale, grad.dtype)
+    def forward_in_fp32(self, inputs: Tensor, weight: Tensor) -> Tensor:
+        return self.wide.forward_in_fp32(inputs, weight)
 
-    def weight_gradient(self, grad: Tensor, inputs: Tensor) -> Tensor:
-        if spare := -len(grad) % _MULTIPLE:
-            grad, inputs = (F.pad(x, (0, 0, 0, spare)) for x in (grad, inputs))
-        left, left_scale = self._narrow(grad, self.hybrid)
-        right, right_scale = self._narrow(inputs)
-        return _product(left.t(), left_scale, right.t(), right_scale, grad.dtype)
+    def input_gradient(self, grad: Tensor, weight: Tensor, total: Tensor | None = None) -> Tensor:
+        if not _suits(grad, *weight.shape):
+            return self.wide.input_gradient(grad, weight, total)
+        narrow, transposed, scale = self.run(_cast_both_ways, grad, self.hybrid)
+        self._casts[id(grad), True] = grad, (transposed, scale)
+        output = _matmul((narrow, scale), self.run(_cast_transposed, weight, False), grad.dtype)
+        return output if total is None else total.add_(output)
 
-    def _narrow(self, x: Tensor, wide_range: bool = False) -> tuple[Tensor, Tensor]:
-        step = _to_e5m2 if wide_range else _to_e4m3
-        return run_compiled(step, x) if self.compiled else step(x)
+    def weight_gradient(self, grad: Tensor, inputs: Tensor, total: Tensor | None = None) -> Tensor:
+        if not _suits(grad, grad.shape[1], inputs.shape[1]):
+            return self.wide.weight_gradient(grad, inputs, total)
+        left = self._once(grad, _cast_transposed, self.hybrid)
+        output = _matmul(left, self._once(inputs, _cast_transposed, False), torch.float32)
+        return output if total is None else total.add_(output)
+
+    def _once(self, x: Tensor, step: Callable[..., _Operand], *options: bool) -> _Operand:
+        key = id(x), step is _cast_transposed
+        if key not in self._casts:
+            self._casts[key] = x, self.run(step, x, *options)
+        return self._casts[key][1]
 
 
-def _scaled(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _suits(rows: Tensor, *sides: int) -> bool:
+    return len(rows) > 0 and all(side % _MULTIPLE == 0 for side in sides)
+
+
+def _scaled(x: Tensor, wide_range: bool) -> _Operand:
+    dtype = torch.float8_e5m2 if wide_range else torch.float8_e4m3fn
     limit = torch.finfo(dtype).max
     scale = x.abs().amax().float().clamp(min=1e-30) / limit
     return (x.float() / scale).clamp(-limit, limit).to(dtype), scale
 
 
-def _to_e4m3(x: Tensor) -> tuple[Tensor, Tensor]:
-    return _scaled(x, torch.float8_e4m3fn)
+def _cast(x: Tensor) -> _Operand:
+    return _scaled(x, wide_range=False)
 
 
-def _to_e5m2(x: Tensor) -> tuple[Tensor, Tensor]:
-    return _scaled(x, torch.float8_e5m2)
+def _cast_transposed(x: Tensor, wide_range: bool) -> _Operand:
+    narrow, scale = _scaled(F.pad(x, (0, 0, 0, -len(x) % _MULTIPLE)), wide_range)
+    return narrow.t().contiguous(), scale
 
 
-def _product(
-    rows: Tensor, rows_scale: Tensor, matrix: Tensor, matrix_scale: Tensor, dtype: torch.dtype
-) -> Tensor:
-    """[m, k] and [n, k] give [m, n]. The kernel wants both contiguous along k."""
-    left, right = rows.contiguous(), matrix.contiguous().t()
-    return torch._scaled_mm(left, right, rows_scale, matrix_scale, out_dtype=dtype)
+def _cast_both_ways(x: Tensor, wide_range: bool) -> tuple[Tensor, Tensor, Tensor]:
+    narrow, scale = _scaled(F.pad(x, (0, 0, 0, -len(x) % _MULTIPLE)), wide_range)
+    return narrow[: len(x)], narrow.t().contiguous(), scale
+
+
+def _matmul(left: _Operand, right: _Operand, dtype: torch.dtype) -> Tensor:
+    """[m, k] and [n, k] give [m, n]."""
+    (rows, rows_scale), (matrix, matrix_scale) = left, right
+    columns = matrix.contiguous().t()
+    return torch._scaled_mm(rows.contiguous(), columns, rows_scale, matrix_scale, out_dtype=dtype)
+
+
+def _trial(make: Callable[..., Matmuls], target: Target) -> list[Tensor]:
+    return try_matmuls(make(Matmuls(), target.fp8_format == "hybrid"), target)
+
+
+FP8_MATMULS: Operation[Callable[[Matmuls, bool], Matmuls]] = Operation(
+    "FP8 casts",
+    fast=(compiled_kernel(partial(Fp8Matmuls, run=run_compiled)),),
+    twin=Kernel("plain", Fp8Matmuls),
+    trial=_trial,
+)

@@ -1,6 +1,6 @@
 """Linear layers that read the same input, with their LoRA adapters, as one autograd step.
 
-Their input gradients are added up within the products, and the adapters' A act as one matrix.
+Sums are taken within the matmuls, and the adapters' A act as one matrix.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait.kernels.fp8 import Fp8Products
-from plait.kernels.matmul import add_product, add_weight_gradient, product, weight_gradient
+from plait.kernels.matmul import Matmuls
 
 # Weight-gradient work that a backward pass has left for later.
 Postponed = list[Callable[[], None]]
@@ -25,6 +24,15 @@ class Matrix(NamedTuple):
     b: Tensor | None = None  # [out, rank]
 
 
+class Options(NamedTuple):
+    matmuls: Matmuls  # for the adapters
+    base_matmuls: Matmuls  # for the weights, which may be in FP8
+    scale: float = 1.0  # the adapters'
+    # If given, the backward pass only queues each weight's gradient here. Running the queued call
+    # adds it to `weight.grad`.
+    postponed: Postponed | None = None
+
+
 def plain_project(inputs: Tensor, matrices: Sequence[Matrix], scale: float = 1.0) -> list[Tensor]:
     return [
         F.linear(inputs, weight if a is None or b is None else weight + scale * b @ a, bias)
@@ -32,29 +40,15 @@ def plain_project(inputs: Tensor, matrices: Sequence[Matrix], scale: float = 1.0
     ]
 
 
-def project(
-    inputs: Tensor,
-    matrices: Sequence[Matrix],
-    scale: float = 1.0,
-    postponed: Postponed | None = None,
-    fp8: Fp8Products | None = None,
-) -> list[Tensor]:
-    """[tokens, in] to a [tokens, out] for each matrix. `scale` is the adapters'.
-
-    With `postponed`, the backward pass only queues each weight's gradient there. Running the
-    queued call adds it to `weight.grad`.
-    """
+def project(inputs: Tensor, matrices: Sequence[Matrix], options: Options) -> list[Tensor]:
+    """[tokens, in] to a [tokens, out] for each matrix."""
     tensors = (tensor for matrix in matrices for tensor in matrix)
-    return list(_Project.apply(_Options(scale, postponed, fp8), inputs, *tensors))
+    return list(_Project.apply(options, inputs, *tensors))
 
 
-class _Options(NamedTuple):
-    scale: float
-    postponed: Postponed | None
-    fp8: Fp8Products | None
-
-    def fp8_for(self, weight: Tensor, rows: Tensor) -> Fp8Products | None:
-        return self.fp8 if self.fp8 and self.fp8.suits(weight) and len(rows) else None
+def project_to_fp32(inputs: Tensor, weight: Tensor, matmuls: Matmuls) -> Tensor:
+    """Like `F.linear` on fp32 copies of both, which it does not keep."""
+    return _ProjectToFp32.apply(inputs, weight, matmuls)
 
 
 def _matrices(tensors: Sequence[Any]) -> list[Any]:
@@ -63,18 +57,22 @@ def _matrices(tensors: Sequence[Any]) -> list[Any]:
 
 
 class _Project(torch.autograd.Function):
+    """An adapter's matmul is bound by memory, so it comes first and the weight's adds to it."""
+
     @staticmethod
-    def forward(ctx: Any, options: _Options, inputs: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
-        matrices, outputs, thin = _matrices(tensors), [], None
-        for weight, bias, _, _ in matrices:
-            fp8 = options.fp8_for(weight, inputs)
-            outputs.append((fp8.forward if fp8 else product)(inputs, weight, bias))
-        if adapted := [
-            (m, out) for m, out in zip(matrices, outputs, strict=True) if m.a is not None
-        ]:
-            thin = product(inputs, torch.cat([m.a for m, _ in adapted]))  # [tokens, all ranks]
-            for (matrix, output), part in zip(adapted, thin.chunk(len(adapted), 1), strict=True):
-                output.addmm_(part, matrix.b.t(), alpha=options.scale)
+    def forward(ctx: Any, options: Options, inputs: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
+        matrices, matmuls = _matrices(tensors), options.matmuls
+        thin, parts = None, []
+        if downs := [matrix.a for matrix in matrices if matrix.a is not None]:
+            thin = matmuls.forward(inputs, _joined(downs)).mul_(options.scale)  # [tokens, ranks]
+            parts = list(thin.chunk(len(downs), dim=1))
+        base, outputs = options.base_matmuls.for_one_layer(), []
+        for weight, bias, a, b in matrices:
+            if a is None:
+                outputs.append(base.forward(inputs, weight, bias))
+            else:
+                update = matmuls.forward(parts.pop(0), b, bias)
+                outputs.append(base.forward(inputs, weight, total=update))
 
         learns = any(needs.weight or needs.a for needs in _matrices(ctx.needs_input_grad[2:]))
         ctx.save_for_backward(inputs if learns else None, thin, *tensors)
@@ -86,59 +84,66 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         inputs, thin, *tensors = ctx.saved_tensors
         options, matrices, needs = ctx.options, _matrices(tensors), ctx.needs_input_grad
-        inputs_grad, results = None, []
-        for grad, matrix, parameter, need in zip(
-            grads, matrices, ctx.parameters, _matrices(needs[2:]), strict=True
-        ):
-            if needs[1]:
-                inputs_grad = _add_input_gradient(inputs_grad, grad, matrix.weight, options)
-            weight_grad = (
-                _weight_gradient(parameter, grad, inputs, options) if need.weight else None
-            )
-            results.append([weight_grad, grad.sum(0) if need.bias else None, None, None])
+        matmuls, base = options.matmuls, options.base_matmuls.for_one_layer()
+        inputs_grad, results = None, [[None] * len(Matrix._fields) for _ in matrices]
 
         if places := [place for place, matrix in enumerate(matrices) if matrix.a is not None]:
             # BLAS is several times faster with a thin matrix's long side contiguous.
-            parts = [product(grads[p], matrices[p].b.t().contiguous()) for p in places]
-            thin_grad = torch.cat(parts, dim=1).mul_(options.scale)
-            if inputs_grad is not None:
-                inputs_grad.addmm_(thin_grad, torch.cat([matrices[p].a for p in places]))
+            parts = [matmuls.forward(grads[p], matrices[p].b.t().contiguous()) for p in places]
+            thin_grad = _joined(parts, dim=1).mul_(options.scale)
+            if needs[1]:
+                downs = _joined([matrices[place].a for place in places])
+                inputs_grad = matmuls.input_gradient(thin_grad, downs)
             if inputs is not None:
-                a_grads = weight_gradient(thin_grad, inputs).chunk(len(places))
-                thins = (thin * options.scale).chunk(len(places), 1)
+                a_grads = matmuls.weight_gradient(thin_grad, inputs).chunk(len(places))
+                thins = thin.chunk(len(places), dim=1)
                 for place, a_grad, part in zip(places, a_grads, thins, strict=True):
-                    results[place][2:] = a_grad, weight_gradient(part, grads[place]).t()
+                    results[place][2:] = a_grad, matmuls.weight_gradient(part, grads[place]).t()
+
+        for grad, matrix, parameter, need, result in zip(
+            grads, matrices, ctx.parameters, _matrices(needs[2:]), results, strict=True
+        ):
+            if needs[1]:
+                inputs_grad = base.input_gradient(grad, matrix.weight, inputs_grad)
+            if need.weight:
+                result[0] = _weight_gradient(parameter, grad, inputs, base, options.postponed)
+            if need.bias:
+                result[1] = grad.sum(0)
         return None, inputs_grad, *(grad for result in results for grad in result)
 
 
-def _add_input_gradient(
-    total: Tensor | None, grad: Tensor, weight: Tensor, options: _Options
-) -> Tensor:
-    if (fp8 := options.fp8_for(weight, grad)) is None:
-        return add_product(total, grad, weight.t())
-    part = fp8.input_gradient(grad, weight)
-    return part if total is None else total.add_(part)
+def _joined(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), dim)
 
 
 def _weight_gradient(
-    parameter: Tensor, grad: Tensor, inputs: Tensor, options: _Options
+    parameter: Tensor, grad: Tensor, inputs: Tensor, matmuls: Matmuls, postponed: Postponed | None
 ) -> Tensor | None:
-    """None if it goes to the parameter directly, now or later."""
-    fp8 = options.fp8_for(parameter, grad)
-    if options.postponed is not None:
-        options.postponed.append(partial(_accumulate, parameter, grad, inputs, fp8))
+    """Return None if it goes to the parameter directly, now or later."""
+    if postponed is not None:
+        postponed.append(partial(_accumulate, parameter, grad, inputs, matmuls))
     elif parameter.is_leaf and parameter.grad is not None:
-        _accumulate(parameter, grad, inputs, fp8)
+        _accumulate(parameter, grad, inputs, matmuls)
     else:
-        return (fp8.weight_gradient if fp8 else weight_gradient)(grad, inputs)
+        return matmuls.weight_gradient(grad, inputs)
     return None
 
 
 @torch.no_grad()
-def _accumulate(parameter: Tensor, grad: Tensor, inputs: Tensor, fp8: Fp8Products | None) -> None:
-    if fp8 is None:
-        parameter.grad = add_weight_gradient(parameter.grad, grad, inputs)
-    elif parameter.grad is None:
-        parameter.grad = fp8.weight_gradient(grad, inputs).float()
-    else:
-        parameter.grad += fp8.weight_gradient(grad, inputs)
+def _accumulate(parameter: Tensor, grad: Tensor, inputs: Tensor, matmuls: Matmuls) -> None:
+    parameter.grad = matmuls.weight_gradient(grad, inputs, parameter.grad)
+
+
+class _ProjectToFp32(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, matmuls: Matmuls) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.matmuls = matmuls
+        return matmuls.forward_in_fp32(inputs, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        (inputs, weight), matmuls = ctx.saved_tensors, ctx.matmuls
+        grad, needs = grad.to(inputs.dtype), ctx.needs_input_grad
+        inputs_grad = matmuls.input_gradient(grad, weight) if needs[0] else None
+        return inputs_grad, matmuls.weight_gradient(grad, inputs) if needs[1] else None, None

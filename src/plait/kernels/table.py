@@ -4,6 +4,7 @@ An operation lists its fast kernels and its plain twin. A layer asks the table f
 built. On a GPU, the table first compares the kernel with the twin on a small input.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
@@ -16,6 +17,7 @@ F = TypeVar("F")
 # The largest relative error of a kernel's results against its twin's. Rounding stays well below
 # it, and a miscompiled kernel is off by far more.
 _TOLERANCES = {torch.float32: 1e-2, torch.float16: 2e-2, torch.bfloat16: 5e-2}
+_DISTINCT_VALUES = 65521  # a prime, so that no two nearby rows are alike
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,7 @@ class Target:
     dtype: torch.dtype = torch.float32
     compiles: bool = False
     deterministic: bool = False
+    fp8_format: str | None = None
 
     @property
     def capability(self) -> tuple[int, int]:
@@ -35,8 +38,17 @@ class Target:
     def random(self, *shapes: tuple[int, ...], dtype: torch.dtype | None = None) -> list[Tensor]:
         """Normal inputs for a trial, which are the same at every call."""
         generator = torch.Generator().manual_seed(0)
-        tensors = (torch.randn(shape, generator=generator) for shape in shapes)
-        return [tensor.to(self.device, dtype or self.dtype) for tensor in tensors]
+        tensors = []
+        for shape in shapes:
+            # A CPU would take seconds to draw them all.
+            values = torch.randn(_DISTINCT_VALUES, generator=generator)
+            values, count = values.to(self.device, dtype or self.dtype), math.prod(shape)
+            tensors.append(values.repeat(count // len(values) + 1)[:count].view(shape))
+        return tensors
+
+
+def needs_ampere(target: Target, *_: Any) -> str | None:
+    return None if target.capability >= (8, 0) else "an Ampere or newer GPU"
 
 
 @dataclass(frozen=True)
@@ -47,6 +59,8 @@ class Kernel(Generic[F]):
     # The text completes "... is faster, and needs".
     lacks: Callable[..., str | None] = lambda *_: None
     devices: tuple[str, ...] = ("cuda",)
+    # Where this is false the kernel is not meant to run, and its absence needs no advice.
+    applies: Callable[[Target], bool] = lambda _: True
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +103,7 @@ class KernelTable:
     def _find(self, operation: Operation[F], sizes: tuple) -> tuple[F, Choice]:
         advice, failures = None, []
         for kernel in () if self._plain else operation.fast:
-            if self.target.device.type not in kernel.devices:
+            if self.target.device.type not in kernel.devices or not kernel.applies(self.target):
                 continue
             if lack := kernel.lacks(self.target, *sizes):
                 advice = f"{kernel.name} is faster, and needs {lack}"

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from plait.batch import Microbatch
 from plait.kernels.attention import Documents
 from plait.kernels.table import KernelTable
-from plait.models.block import Block, MtpHead
+from plait.models.block import Block, MtpHead, residual_norm
 from plait.models.layers.context import (
     BuildContext,
     Pass,
@@ -21,7 +21,7 @@ from plait.models.layers.context import (
 from plait.models.layers.dropout import hidden_dropout
 from plait.models.layers.rotary import Rotary
 from plait.models.layers.vocabulary import PositionEmbedding, TokenMatrix
-from plait.models.readout import Readout, ScoreHead
+from plait.models.readout import Readout, ScoreHead, loss_options
 from plait.models.spec import ModelSpec
 from plait.models.vision.encoder import VisionEncoder
 from plait.parallel.mesh import Mesh
@@ -53,6 +53,7 @@ class Decoder(nn.Module):
             mesh.ep,
             options,
             kernels,
+            len(spec.rotary.frequencies(1)[0]) if spec.rotary else 0,
         )
         if stage.is_first or (stage.is_last and spec.embeds_at_both_ends):
             self.embedding = TokenMatrix(context, spec.vocab_size, spec.padding_id)
@@ -70,11 +71,14 @@ class Decoder(nn.Module):
         )
         if not stage.is_last:
             return
-        self.norm = spec.norm.build(spec.hidden_size, partial_gradient=self.tp.sequence_parallel)
+        self.norm = residual_norm(spec, context)
         if spec.head == "scores":
             self.score = ScoreHead(context, spec.scores)
         elif spec.head == "tokens" and not spec.tied:
             self.head = TokenMatrix(context, spec.vocab_size, None)
+        self._loss = None
+        if spec.head == "tokens":
+            self._loss = loss_options(self.embedding if spec.tied else self.head, context)
         recompute = options.recompute_layers >= len(stage.layers) and options.recompute_layers > 0
         self.mtp = nn.ModuleList(
             MtpHead(spec, len(spec.layers) + head, context, recompute)
@@ -140,8 +144,8 @@ class Decoder(nn.Module):
     def _readout(self, states: Tensor, batch: Microbatch, *, trains_head: bool = True) -> Readout:
         head = self.embedding if self.spec.tied else getattr(self, "head", None)
         head = getattr(self, "score", head)
-        scale = self.spec.logit_scale
-        return Readout(self.tp.enter(states), batch, head, self.context, scale, trains_head)
+        states, scale, loss = self.tp.enter(states), self.spec.logit_scale, self._loss
+        return Readout(states, batch, head, self.context, scale, loss, trains_head)
 
     def _look_ahead(
         self, states: Tensor, features: Sequence[Tensor], stream: Stream

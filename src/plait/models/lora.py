@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from plait.kernels.grouped import Groups, grouped_linear
 from plait.models.layers.context import Stream
 from plait.models.layers.dropout import Dropout
 from plait.models.layers.linear import CopiedLinear, Linear
@@ -77,13 +76,9 @@ class Lora(nn.Module):
         """Then its input is not the matrix's own, and it cannot join that matrix's product."""
         return self.training and self.dropout.rate > 0
 
-    def forward(
-        self, x: Tensor, output: Tensor, stream: Stream, groups: Groups | None = None
-    ) -> Tensor:
-        x, a = self.dropout(x, stream), self.shared_a
-        if groups is None:
-            return torch.addmm(output, F.linear(x, a), self.b.t(), alpha=self.scale)
-        return output + grouped_linear(grouped_linear(x, a, groups) * self.scale, self.b, groups)
+    def forward(self, x: Tensor, output: Tensor, stream: Stream) -> Tensor:
+        thin = F.linear(self.dropout(x, stream), self.shared_a)
+        return torch.addmm(output, thin, self.b.t(), alpha=self.scale)
 
 
 def add_adapters(model: nn.Module, plan: LoraPlan, tp_rank: int) -> None:

@@ -25,6 +25,17 @@ class ScoreHead(nn.Module):
         declare(self, "weight", ParameterSpec(axes, Init(std=context.init_std)))
 
 
+def loss_options(head: TokenMatrix, context: BuildContext) -> kernel.Options:
+    tp, device = context.tp, context.kernels.target.device
+    return kernel.Options(
+        context.matmuls,
+        context.kernels.choose(kernel.SOFTMAX, len(head.weight)),
+        kernel.default_chunk_tokens(head.rows.length // tp.group.size, device),
+        tp.join_vocabulary if tp.group.size > 1 else None,
+        kernel.ALIGNMENTS[device.type],
+    )
+
+
 @dataclass(frozen=True)
 class Readout:
     """It is valid during the forward pass only. See `objectives.objective.Output`."""
@@ -34,6 +45,7 @@ class Readout:
     head: TokenMatrix | ScoreHead | None
     context: BuildContext
     logit_scale: float
+    loss: kernel.Options | None  # for a head of tokens
     trains_head: bool = True
     ahead: tuple["Readout", ...] = ()
 
@@ -70,16 +82,13 @@ class Readout:
         return with_backward(sums, self.context.cp.sum, unchanged)
 
     def _for_kernel(self) -> dict[str, Any]:
-        head, tp = self.head, self.context.tp
+        head = self.head
         assert isinstance(head, TokenMatrix)
-        share = head.rows.length // tp.group.size
         return {
             "hidden": self._scaled_states(self.batch.supervised),
             "head": head.weight if self.trains_head else head.weight.detach(),
             "targets": self.batch.targets - head.rows.start,
-            "join": tp.join_vocabulary if tp.group.size > 1 else None,
-            "chunk_tokens": kernel.default_chunk_tokens(share, self.states.device),
-            "compiled": self.context.options.compiles,
+            "options": self.loss,
         }
 
     def _scaled_states(self, at: Tensor) -> Tensor:

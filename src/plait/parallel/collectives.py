@@ -74,6 +74,14 @@ class Group:
         dist.all_to_all_single(output, tensor.contiguous(), received, sent, group=self.handle)
         return output
 
+    def start_exchange(
+        self, tensor: Tensor, sent: list[int], output: Tensor, received: list[int]
+    ) -> Any:
+        """Start `exchange_uneven` into `output`, which is ready after the result's `wait()`."""
+        _require_contiguous(tensor)
+        _require_contiguous(output)
+        return dist.all_to_all_single(output, tensor, received, sent, self.handle, async_op=True)
+
     def broadcast_(self, tensor: Tensor, source: int) -> Tensor:
         _require_contiguous(tensor)
         if self.size > 1:

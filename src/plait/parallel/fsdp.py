@@ -56,6 +56,17 @@ class DataParallel:
             module.set_force_sum_reduction_for_comms(True)
             self._units.append(module)
         self._root = self._units[-1]
+        self._prefetch_a_layer_ahead(list(stage.layers.values()))
+
+    def _prefetch_a_layer_ahead(self, layers: list[nn.Module]) -> None:
+        """By itself FSDP gathers a layer's experts too late, since the host waits just before."""
+        units = [[m for m in layer.modules() if isinstance(m, FSDPModule)] for layer in layers]
+        units = [group for group in units if group]
+        leaders = [self._root, *(group[0] for group in units)]
+        for leader, upcoming in zip(leaders, units, strict=False):
+            leader.set_modules_to_forward_prefetch(upcoming)
+        for leader, upcoming in zip([self._root, *leaders[:1:-1]], units[::-1], strict=False):
+            leader.set_modules_to_backward_prefetch(upcoming)
 
     def before_backward(self, *, is_last: bool, postponing: bool) -> None:
         """With `postponing`, weight gradients may arrive after the last backward pass."""
@@ -67,6 +78,11 @@ class DataParallel:
         # found no new gradient, which postponing allows.
         self._root.set_requires_all_reduce(is_last or (reduces and postponing))
         self._root.set_reshard_after_backward(is_last or self._shards_weights)
+        # The embedding's gradient comes last and its weight is needed first, so nothing could hide
+        # their traffic. They and the rest of the root stay whole until the step's end.
+        if not is_last:
+            self._root.set_requires_gradient_sync(False, recurse=False)
+            self._root.set_reshard_after_backward(False, recurse=False)
 
     def finish_postponed(self) -> None:
         self.before_backward(is_last=True, postponing=False)

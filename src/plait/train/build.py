@@ -151,7 +151,7 @@ def training_engine(
     world: World, blueprint: Blueprint, placement: Placement, config: Config, schedule: Schedule
 ) -> Engine:
     """With an optimizer, and as yet without weights."""
-    options = training_options(config, blueprint, world.device)
+    options = training_options(config, blueprint)
     dtype = compute_dtype(config.torch_dtype, world.device)
     kernels = devices.kernel_table(config, world.device, dtype)
     engine = Engine(blueprint, placement, placement.connect(world), dtype, config, kernels, options)

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from plait.config import Config
 from plait.config.speed import KernelSettings
 from plait.errors import UserError
 from plait.kernels.compiling import has_compiler
-from plait.kernels.matmul import product
+from plait.kernels.matmul import MATMULS, Matmuls
 from plait.kernels.table import KernelTable, Target
 
 # NVIDIA's dense 16-bit TFLOP/s, by words of the device's name. The first match counts.
@@ -39,8 +40,9 @@ def compiles(config: Config, device: torch.device) -> bool:
 
 
 def kernel_table(config: KernelSettings, device: torch.device, dtype: torch.dtype) -> KernelTable:
-    is_compiled = isinstance(config, Config) and compiles(config, device)
-    target = Target(device, dtype, is_compiled, config.deterministic_mode)
+    target = Target(device, dtype, deterministic=config.deterministic_mode)
+    if isinstance(config, Config):
+        target = replace(target, compiles=compiles(config, device), fp8_format=config.fp8_format)
     return KernelTable(target, plain=config.kernels == "plain")
 
 
@@ -58,8 +60,6 @@ def notes(config: Config, device: torch.device) -> Iterator[str]:
         yield "--optimizer_cpu_offload saves no memory on a CPU"
     if device.type == "cpu" and config.fp8_format:
         yield "a CPU only imitates FP8's rounding, and is slower for it"
-    if device.type == "cuda" and config.compile is None and not has_compiler(device):
-        yield "compiled steps would be faster, and need triton, gcc and an Ampere or newer GPU"
 
 
 def memory_bytes(device: torch.device, ranks_here: int) -> int:
@@ -80,17 +80,18 @@ def peak_tflops(device: torch.device, dtype: torch.dtype) -> float:
         if known := next((peak for words, peak in _PEAKS.items() if words in name), None):
             return known
     size, best, seconds = 128, 0.0, 0.0
+    matmuls = KernelTable(Target(device, dtype)).choose(MATMULS)
     # On a busy machine a small product mostly waits for its threads. A CPU's 16-bit ones are slow.
     least = 1024 if dtype == torch.float32 else 256
     while size < least or (seconds < _LONG_PRODUCT_SECONDS and size < 8192):
         size *= 2
         matrix = torch.ones(size, size, dtype=dtype, device=device)
-        seconds = min(_seconds_to_square(matrix) for _ in range(3))
+        seconds = min(_seconds_to_square(matrix, matmuls) for _ in range(3))
         best = max(best, 2 * size**3 / seconds / 1e12)
     return best
 
 
-def _seconds_to_square(matrix: torch.Tensor) -> float:
+def _seconds_to_square(matrix: torch.Tensor, matmuls: Matmuls) -> float:
     start = time.perf_counter()
-    product(matrix, matrix)[0, 0].item()  # waits for the device
+    matmuls.forward(matrix, matrix)[0, 0].item()  # waits for the device
     return time.perf_counter() - start

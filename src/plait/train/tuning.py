@@ -3,13 +3,10 @@
 import re
 from dataclasses import replace
 
-import torch
-
 from plait.checkpoint.source import ModelSource
 from plait.config import Config
 from plait.config.base import spell
 from plait.errors import UserError
-from plait.kernels.fp8 import Fp8Products
 from plait.models.blueprint import MTP, VISION, Blueprint
 from plait.models.layers import router
 from plait.models.layers.context import TrainingOptions
@@ -17,7 +14,6 @@ from plait.models.layers.indexer import INDEXER_LOSS
 from plait.models.lora import LoraPlan
 from plait.models.lora_targets import match_saved, match_targets
 from plait.parallel.sharding import Component
-from plait.train import devices
 
 _INDEXER = ".indexer."
 _TOWERS: tuple[Component, ...] = ("vit", "aligner")
@@ -50,17 +46,14 @@ def choose_tuner(source: ModelSource, config: Config) -> tuple[ModelSource, Conf
     return replace(source, blueprint=blueprint), config
 
 
-def training_options(config: Config, blueprint: Blueprint, device: torch.device) -> TrainingOptions:
+def training_options(config: Config, blueprint: Blueprint) -> TrainingOptions:
     recompute_layers = 0
     if config.recompute_granularity == "full":
         is_block = config.recompute_method == "block"
         recompute_layers = config.recompute_num_layers if is_block else len(blueprint.spec.layers)
     losses = {_BALANCE_FIELDS[kind]: value for kind, value in config.balance_coefficients.items()}
     losses |= {router.Z_LOSS: config.moe_z_loss_coeff, INDEXER_LOSS: config.dsa_indexer_loss_coeff}
-    compiles = devices.compiles(config, device)
     return TrainingOptions(
-        compiles=compiles,
-        fp8=Fp8Products(config.fp8_format == "hybrid", compiles) if config.fp8_format else None,
         overlaps_tp=config.tp_comm_overlap,
         attention_dropout=config.attention_dropout,
         hidden_dropout=config.hidden_dropout,

@@ -1,21 +1,26 @@
 """Grouped-query causal attention. TP ranks divide the heads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from plait.kernels.attention import attention, document_attention
-from plait.kernels.pointwise import rotate
+from plait.kernels.attention import document_attention
+from plait.kernels.flash_attention import ATTENTION, AttentionSizes
+from plait.kernels.norms import NORM_ROPE
+from plait.kernels.rotary import ROPE
 from plait.kernels.seeding import derive_seed, seeded
 from plait.models.layers.context import BuildContext, KeyValueCache, Stream
 from plait.models.layers.linear import ColumnLinear, RowLinear, columns_of
-from plait.models.layers.norm import NormSpec
+from plait.models.layers.norm import Norm, NormSpec
 from plait.models.layers.rotary import TINY_HEAD_DIM
 from plait.models.layers.sublayer import Kept, Sublayer
 from plait.parallel.context import over_all_tokens
+from plait.parallel.sharding import Split
 from plait.parallel.subsets import spread, take
 
 
@@ -63,10 +68,12 @@ class CausalMixer(Sublayer):
     """What the kinds of attention share, once they have their queries, keys and values."""
 
     def __init__(
-        self, context: BuildContext, layer: int, scale: float, window: int | None = None
+        self, context: BuildContext, layer: int, scale: float, sizes: AttentionSizes
     ) -> None:
         super().__init__(context)
-        self.layer, self.scale, self.window = layer, scale, window
+        self.layer, self.scale, self.window = layer, scale, sizes.window
+        has_dropout = context.options.attention_dropout > 0
+        self._attend = context.kernels.choose(ATTENTION, sizes._replace(has_dropout=has_dropout))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, stream: Stream) -> Tensor:
         if stream.run.cache is not None:
@@ -75,7 +82,10 @@ class CausalMixer(Sublayer):
         with self.dropout_rate(stream, q.device) as dropout:
 
             def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-                return attention(q, k, v, stream.documents, self.scale, self.window, dropout)
+                options = stream.documents, self.scale, self.window, dropout
+                if (narrower := q.shape[-1] - v.shape[-1]) > 0:  # The kernels need equal widths.
+                    return self._attend(q, k, F.pad(v, (0, narrower)), *options)[..., :-narrower]
+                return self._attend(q, k, v, *options)
 
             return over_all_tokens(attend, q, k, v, self.context.cp)
 
@@ -100,7 +110,8 @@ def extend_cache(cache: KeyValueCache, layer: int, *new: Tensor) -> tuple[Tensor
 
 class Attention(CausalMixer):
     def __init__(self, spec: AttentionSpec, context: BuildContext, layer: int) -> None:
-        super().__init__(context, layer, spec.scale, spec.window)
+        sizes = AttentionSizes(spec.head_dim, spec.heads // spec.kv_heads, spec.window)
+        super().__init__(context, layer, spec.scale, sizes)
         self.spec = spec
         heads = context.tp.split(spec.heads, spec.head_dim)
         kv_heads = context.tp.split(spec.kv_heads, spec.head_dim)
@@ -112,6 +123,26 @@ class Attention(CausalMixer):
         if spec.qk_norm is not None:
             self.q_norm = spec.qk_norm.build(spec.head_dim, partial_gradient=True)
             self.k_norm = spec.qk_norm.build(spec.head_dim, partial_gradient=True)
+        self._norm_and_rotate_q = self._norm_and_rotation(heads, getattr(self, "q_norm", None))
+        self._norm_and_rotate_k = self._norm_and_rotation(kv_heads, getattr(self, "k_norm", None))
+
+    def _norm_and_rotation(
+        self, split: Split, norm: Norm | None
+    ) -> Callable[[Tensor, Any], Tensor]:
+        """Return the step that normalises and rotates queries or keys, if the model does so."""
+        kernels, head_dim, pairs = (
+            self.context.kernels,
+            self.spec.head_dim,
+            self.context.rotated_pairs,
+        )
+        sizes = (split.stop - split.start) // head_dim, head_dim, pairs
+        if not pairs:
+            return lambda x, _: x if norm is None else norm(x)
+        if norm is None:
+            rotate = kernels.choose(ROPE, *sizes)
+            return lambda x, stream: rotate(x, *stream.rotation)
+        both = kernels.choose(NORM_ROPE, *sizes, norm.options)
+        return lambda x, stream: both(x, norm.weight, *stream.rotation, norm.options)
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         q, k, v = (
@@ -120,10 +151,7 @@ class Attention(CausalMixer):
         )
         if self.spec.gated:
             q, gate = q.unflatten(1, (-1, 2)).unbind(2)
-        if self.spec.qk_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        if stream.rotation is not None:
-            q, k = (rotate(x, *stream.rotation, self.context.options.compiles) for x in (q, k))
+        q, k = self._norm_and_rotate_q(q, stream), self._norm_and_rotate_k(k, stream)
         output = self.attend(q, k, v, stream)
         if self.spec.gated:
             output = output * gate.sigmoid()

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from plait.batch import Microbatch, Stat, Subset
 from plait.kernels.attention import Documents
-from plait.kernels.fp8 import Fp8Products
+from plait.kernels.fp8 import FP8_MATMULS
+from plait.kernels.matmul import MATMULS, Matmuls
 from plait.kernels.projection import Postponed
 from plait.kernels.table import KernelTable
 from plait.parallel.collectives import Group, unchanged, with_backward
@@ -22,8 +23,6 @@ class TrainingOptions:
     recompute_activations: bool = False
     recompute_layers: int = 0  # the first so many of each stage
     recompute_vision: bool = False
-    compiles: bool = False
-    fp8: Fp8Products | None = None
     overlaps_tp: bool = False
     # Coefficients of the losses that layers add themselves, by log field. None is 0.
     layer_losses: Mapping[str, float] = field(default_factory=dict)
@@ -44,6 +43,18 @@ class BuildContext:
     ep: Group
     options: TrainingOptions
     kernels: KernelTable
+    rotated_pairs: int  # of each head's channels
+
+    @property
+    def matmuls(self) -> Matmuls:
+        return self.kernels.choose(MATMULS)
+
+    @property
+    def dense_matmuls(self) -> Matmuls:
+        """For the large matrices of attention and dense MLPs, which may run in FP8."""
+        if (fp8_format := self.kernels.target.fp8_format) is None:
+            return self.matmuls
+        return self.kernels.choose(FP8_MATMULS)(self.matmuls, fp8_format == "hybrid")
 
 
 @dataclass(frozen=True)

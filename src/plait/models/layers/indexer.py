@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from plait.batch import Stat
-from plait.kernels.pointwise import rotate
+from plait.kernels.rotary import rotate
 from plait.kernels.sparse_attention import Index, SparseAttention
 from plait.models.layers.context import BuildContext, Stream
 from plait.models.layers.linear import CopiedLinear

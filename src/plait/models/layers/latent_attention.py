@@ -1,11 +1,13 @@
 """DeepSeek's multi-head latent attention, with or without a sparse indexer."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from plait.kernels.pointwise import rotate
+from plait.kernels.flash_attention import AttentionSizes
+from plait.kernels.rotary import ROPE
 from plait.models.layers.attention import CausalMixer, extend_cache
 from plait.models.layers.context import BuildContext, Stream
 from plait.models.layers.indexer import Indexer, IndexerSpec
@@ -75,18 +77,22 @@ class LatentAttention(CausalMixer):
     """TP ranks divide the heads, and each computes the small latent vectors for itself."""
 
     def __init__(self, spec: LatentAttentionSpec, context: BuildContext, layer: int) -> None:
-        super().__init__(context, layer, spec.scale)
+        sizes = AttentionSizes(spec.plain_dim + spec.rotary_dim, queries_per_key=1)
+        super().__init__(context, layer, spec.scale, sizes)
         self.spec = spec
-        hidden, tp = context.hidden_size, context.tp
+        hidden, tp, kernels = context.hidden_size, context.tp, context.kernels
+        latent_norm = partial(_LATENT_NORM.build, partial_gradient=True, kernels=kernels)
+        heads = spec.heads // tp.group.size
+        self._turn = kernels.choose(ROPE, heads, spec.rotary_dim, context.rotated_pairs)
         queries = tp.split(spec.heads, spec.plain_dim + spec.rotary_dim)
         if spec.q_rank is None:
             self.q = ColumnLinear(context, queries)
         else:
             self.q_down = CopiedLinear(context, hidden, spec.q_rank, bias=spec.bias)
-            self.q_down_norm = _LATENT_NORM.build(spec.q_rank, partial_gradient=True)
+            self.q_down_norm = latent_norm(spec.q_rank)
             self.q_up = ColumnLinear(context, queries, inputs=spec.q_rank)
         self.kv_down = CopiedLinear(context, hidden, spec.kv_rank + spec.rotary_dim, bias=spec.bias)
-        self.kv_down_norm = _LATENT_NORM.build(spec.kv_rank, partial_gradient=True)
+        self.kv_down_norm = latent_norm(spec.kv_rank)
         keys_and_values = tp.split(spec.heads, spec.plain_dim + spec.value_dim)
         self.kv_up = ColumnLinear(context, keys_and_values, inputs=spec.kv_rank)
         self.out = RowLinear(context, tp.split(spec.heads, spec.value_dim), bias=spec.bias)
@@ -128,4 +134,4 @@ class LatentAttention(CausalMixer):
         assert stream.rotation is not None
         if self.spec.interleaved:  # queries and keys are reordered alike, so it needs no undoing
             x = x.unflatten(-1, (-1, 2)).transpose(-1, -2).flatten(-2)
-        return rotate(x, *stream.rotation, self.context.options.compiles)
+        return self._turn(x, *stream.rotation)

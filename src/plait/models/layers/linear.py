@@ -1,13 +1,13 @@
 """Linear layers, by how ranks divide them. Any of them can carry a LoRA adapter."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor, nn
 
-from plait.kernels.fp8 import Fp8Products
-from plait.kernels.grouped import Groups, grouped_linear
-from plait.kernels.projection import Matrix, Postponed, project
+from plait.kernels.grouped import split_experts
+from plait.kernels.matmul import Matmuls
+from plait.kernels.projection import Matrix, Options, Postponed, project
 from plait.models.layers.context import BuildContext, Stream
 from plait.parallel.sharding import Init, ParameterSpec, Split, declare
 from plait.parallel.subsets import spread
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Linear(nn.Module):
     weight: nn.Parameter
     bias: nn.Parameter | None
-    fp8: Fp8Products | None = None
+    matmuls = base_matmuls = Matmuls()  # See `projection.Options`.
 
     def __init__(self, weight: ParameterSpec, bias: ParameterSpec | None = None) -> None:
         super().__init__()
@@ -50,7 +50,8 @@ def _project(
         if lora is not None and not lora.drops:
             matrices[-1], scale = matrices[-1]._replace(a=lora.shared_a, b=lora.b), lora.scale
     postponed = queue if stream.run.postponed is None else stream.run.postponed
-    outputs = project(x, matrices, scale, postponed, layers[0].fp8)
+    options = Options(layers[0].matmuls, layers[0].base_matmuls, scale, postponed)
+    outputs = project(x, matrices, options)
     return [
         lora(x, output, stream) if lora is not None and lora.drops else output
         for lora, output in zip(adapters, outputs, strict=True)
@@ -73,7 +74,7 @@ class ColumnLinear(Linear):
             ParameterSpec(axes, init, partial_gradient=True),
             ParameterSpec((outputs,), Init(), partial_gradient=True) if bias else None,
         )
-        self.fp8 = context.options.fp8
+        self.matmuls, self.base_matmuls = context.matmuls, context.dense_matmuls
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         return columns_of([self], x, stream)[0]
@@ -93,7 +94,7 @@ class RowLinear(Linear):
             ParameterSpec((size, inputs), Init(std=context.output_init_std), partial_gradient=True),
             ParameterSpec((size,), Init(), partial_gradient=tp.sequence_parallel) if bias else None,
         )
-        self.tp, self.fp8 = tp, context.options.fp8
+        self.tp, self.matmuls, self.base_matmuls = tp, context.matmuls, context.dense_matmuls
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         (output,) = _project([self], x, stream, with_bias=False)
@@ -117,9 +118,18 @@ class CopiedLinear(Linear):
             ParameterSpec((outputs, inputs), Init(std=context.init_std), partial),
             ParameterSpec((outputs,), Init(), partial) if bias else None,
         )
+        self.matmuls = self.base_matmuls = context.matmuls
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         return self.project(x, stream)
+
+
+class ExpertMatrices(NamedTuple):
+    """Those of one wave of experts."""
+
+    weight: Tensor
+    lora: "Lora | None" = None
+    factors: tuple[Tensor, ...] = ()  # the adapter's A and B
 
 
 class ExpertLinear(Linear):
@@ -128,8 +138,9 @@ class ExpertLinear(Linear):
     def __init__(self, experts: Split, outputs: int, inputs: int, std: float) -> None:
         super().__init__(ParameterSpec((experts, outputs, inputs), Init(std=std), is_expert=True))
 
-    def forward(self, rows: Tensor, groups: Groups, stream: Stream) -> Tensor:
-        output = grouped_linear(rows, self.weight, groups)
-        if self.lora is None or not stream.run.uses_adapter:
-            return output
-        return self.lora(rows, output, stream, groups)
+    def in_waves(self, counts: list[int], stream: Stream) -> list[ExpertMatrices]:
+        """`counts` has the number of experts in each wave."""
+        lora = self.lora if stream.run.uses_adapter else None
+        whole = [self.weight] if lora is None else [self.weight, lora.shared_a, lora.b]
+        parts = zip(*(split_experts(tensor, counts) for tensor in whole), strict=True)
+        return [ExpertMatrices(weight, lora, tuple(factors)) for weight, *factors in parts]

@@ -7,10 +7,10 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait.kernels.pointwise import swiglu
+from plait.kernels.swiglu import SWIGLU
 from plait.models.layers.context import BuildContext, Stream
 from plait.models.layers.linear import ColumnLinear, RowLinear, columns_of
-from plait.models.layers.recompute import forgettable
+from plait.models.layers.recompute import forgetting
 from plait.models.layers.sublayer import Kept, Sublayer
 
 # By their names in transformers.
@@ -33,12 +33,19 @@ class MlpSpec:
     def build(self, context: BuildContext, layer: int) -> Sublayer:
         return Mlp(self, context)
 
-    def activate(
-        self, compiled: bool, x: Tensor, up: Tensor | None = None, scales: Tensor | None = None
+    def activation_for(
+        self, context: BuildContext, width: int, *, is_expert: bool = False
+    ) -> Callable[..., Tensor]:
+        """Return a function with the arguments of `kernels.swiglu.swiglu`."""
+        if self.gated and self.activation == "silu":
+            return context.kernels.choose(SWIGLU, width, is_expert)
+        return self._activate
+
+    def _activate(
+        self, x: Tensor, up: Tensor | None = None, scales: Tensor | None = None
     ) -> Tensor:
-        """`scales` has a factor for each token."""
-        if up is not None and self.activation == "silu":
-            return swiglu(x, up, scales, compiled)
+        if self.gated and up is None:
+            x, up = x.chunk(2, dim=-1)
         output = ACTIVATIONS[self.activation](x)
         output = output if up is None else output * up
         return output if scales is None else output * scales[:, None].to(x.dtype)
@@ -66,9 +73,10 @@ class Mlp(Sublayer):
             self.gate = ColumnLinear(context, width, bias=spec.bias)
         self.up = ColumnLinear(context, width, bias=spec.bias)
         self.down = RowLinear(context, width, bias=spec.bias)
+        self._activate = spec.activation_for(context, len(self.up.weight))
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         inputs = columns_of([self.gate, self.up] if self.spec.gated else [self.up], x, stream)
-        activate = partial(self.spec.activate, self.context.options.compiles)
-        with forgettable(self.recompute, activate, *inputs) as activated:
+        activated = self._activate(*inputs)
+        with forgetting(self.recompute, activated, lambda: self._activate(*inputs)):
             return self.down(activated, stream)

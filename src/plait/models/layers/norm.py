@@ -7,7 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from plait.kernels.pointwise import rms_norm
+from plait.kernels.norms import ADD_NORM, NormOptions, rms_norm
+from plait.kernels.table import KernelTable
 from plait.parallel.sharding import Init, ParameterSpec, declare
 
 
@@ -53,15 +54,30 @@ class RMSNorm(nn.RMSNorm):
             return rms_norm(x, self.weight, self.eps)
 
 
-class _ZeroCentredRMSNorm(RMSNorm):
-    """Scales by 1 + weight, in fp32: a narrower sum would round the weight away."""
+class _DecoderLayerNorm(LayerNorm):
+    def __init__(self, size: int, options: NormOptions) -> None:
+        super().__init__(size, options.eps, device="meta")
+        self.options = options
+
+    def after_sum(self, x: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        total = x if update is None else torch.add(x, update, alpha=self.options.update_scale)
+        return total, self(total)
+
+
+class _DecoderRMSNorm(RMSNorm):
+    def __init__(self, size: int, options: NormOptions, kernels: KernelTable) -> None:
+        super().__init__(size, options.eps, device="meta")
+        self.options, self._add_norm = options, kernels.choose(ADD_NORM, size, options)
 
     def forward(self, x: Tensor) -> Tensor:
-        assert self.eps is not None
-        return rms_norm(x.float(), 1 + self.weight.float(), self.eps).to(x.dtype)
+        return self.after_sum(x)[1]
+
+    def after_sum(self, x: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Return the residual stream with the update added, and its norm."""
+        return self._add_norm(x, update, self.weight, self.options)
 
 
-_KINDS = {"rms": RMSNorm, "zero-centred rms": _ZeroCentredRMSNorm, "layer": LayerNorm}
+Norm = _DecoderLayerNorm | _DecoderRMSNorm
 
 
 @dataclass(frozen=True)
@@ -69,9 +85,22 @@ class NormSpec:
     kind: Literal["rms", "zero-centred rms", "layer"]
     eps: float
 
-    def build(self, size: int, *, partial_gradient: bool) -> nn.Module:
-        norm = _KINDS[self.kind](size, self.eps, device="meta")
-        init = Init(constant=0 if self.kind == "zero-centred rms" else 1)
+    def build(
+        self,
+        size: int,
+        *,
+        partial_gradient: bool,
+        kernels: KernelTable | None = None,
+        update_scale: float = 1.0,
+    ) -> Norm:
+        """Leave `kernels` out if a fused kernel of the layer's own will apply the weight."""
+        options = NormOptions(self.eps, self.kind == "zero-centred rms", update_scale)
+        norm: Norm
+        if self.kind == "layer":
+            norm = _DecoderLayerNorm(size, options)
+        else:
+            norm = _DecoderRMSNorm(size, options, kernels or KernelTable())
+        init = Init(constant=0 if options.zero_centred else 1)
         declare(norm, "weight", ParameterSpec((size,), init, partial_gradient))
         if self.kind == "layer":
             declare(norm, "bias", ParameterSpec((size,), Init(), partial_gradient))

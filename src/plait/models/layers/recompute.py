@@ -1,39 +1,29 @@
-"""Selective recomputation: keep the matrix products, and compute the cheap steps again."""
+"""Selective recomputation: keep the matmuls' results, and compute the cheap steps again."""
 
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 
-@contextmanager
-def forgettable(
-    enabled: bool, function: Callable[..., Tensor], *inputs: Tensor
-) -> Iterator[Tensor]:
-    """Yields `function(*inputs)`. If enabled, operations in the block do not keep that tensor.
+def forgetting(
+    enabled: bool, result: Tensor, compute_again: Callable[[], Tensor]
+) -> AbstractContextManager:
+    """Return a block whose operations do not keep `result` for their backward pass, if enabled.
 
-    Checkpointing alone would not help: the next product would save the result for its own backward.
+    Checkpointing the cheap step would not help, since it is the next matmul that keeps its result.
     """
     if not (enabled and torch.is_grad_enabled()):
-        yield function(*inputs)
-        return
-
-    @cache
-    @torch.no_grad()
-    def again() -> Tensor:
-        return function(*inputs)
+        return nullcontext()
+    forgotten, again = weakref.ref(result), cache(torch.no_grad()(compute_again))
 
     def pack(tensor: Tensor) -> Tensor | None:
-        return None if tensor is result_ref() else tensor.detach()
+        return None if tensor is forgotten() else tensor.detach()
 
     def unpack(packed: Tensor | None) -> Tensor:
         return again() if packed is None else packed
 
-    result = checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
-    result_ref = weakref.ref(result)
-    with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
-        yield result
+    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)

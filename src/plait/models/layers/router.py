@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from plait.batch import Stat
+from plait.kernels.projection import project_to_fp32
 from plait.models.layers.context import BuildContext, Stream
 from plait.parallel.sharding import Init, ParameterSpec, declare
 
@@ -28,6 +28,10 @@ class RouterSpec:
     groups: int = 1
     top_groups: int = 1
 
+    @property
+    def is_plain_top_k(self) -> bool:
+        return self.scoring == "softmax" and self.top_groups >= self.groups
+
 
 class Router(nn.Module):
     """Works in fp32, on tokens that no other rank routes."""
@@ -38,6 +42,7 @@ class Router(nn.Module):
     def __init__(self, spec: RouterSpec, context: BuildContext, layer: int) -> None:
         super().__init__()
         self.spec, self.context, self.layer = spec, context, layer
+        self._matmuls = context.matmuls
         axes, init = (spec.experts, context.hidden_size), Init(std=context.init_std)
         declare(self, "weight", ParameterSpec(axes, init, partial_gradient=True))
         if spec.scoring == "sigmoid":
@@ -46,7 +51,7 @@ class Router(nn.Module):
     def forward(self, x: Tensor, stream: Stream) -> tuple[Tensor, Tensor]:
         """Experts and their weights, both [tokens, top_k]."""
         spec = self.spec
-        logits = F.linear(x.float(), self.weight.float())
+        logits = project_to_fp32(x, self.weight, self._matmuls)
         scores = logits.sigmoid() if spec.scoring == "sigmoid" else logits.softmax(-1)
         if stream.batch.routes is None:
             choices = self._choose(logits.detach())
@@ -86,8 +91,12 @@ class Router(nn.Module):
             return torch.zeros_like(logits).scatter_(1, experts, 1.0) * is_real[:, None]
 
         # As in Megatron, the losses count a plain top-k, without bias, groups or replay.
-        plain = marks(logits.detach().topk(self.spec.top_k).indices)  # [tokens, experts]
-        stream.run.expert_counts[layer] = torch.stack([marks(choices).sum(0), plain.sum(0)])
+        plain = marks(choices)  # [tokens, experts]
+        routed = unbiased = plain.sum(0)
+        if not self.spec.is_plain_top_k or stream.batch.routes is not None:
+            plain = marks(logits.detach().topk(self.spec.top_k).indices)
+            unbiased = plain.sum(0)
+        stream.run.expert_counts[layer] = torch.stack([routed, unbiased])
 
         def add(name: str, by_token: Tensor, token_weights: Tensor) -> Tensor:
             stat = Stat((by_token * token_weights).sum(), token_weights.sum())

@@ -31,7 +31,7 @@ class Kept:
     """The numbers that a token leaves for the backward pass, its input aside, over all TP ranks."""
 
     always: float
-    for_output: float  # the last product's input, if that matrix learns
+    for_output: float  # the matmuls' own inputs, if their matrices learn
     is_cheap: bool = False  # selective recomputation drops `for_output`
     passing: float = 0  # while the layer's own backward pass runs
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from plait.kernels.matmul import Matmuls
 from plait.models.layers.context import BuildContext, Stream
 from plait.models.layers.linear import Linear
 from plait.models.names import Link
@@ -36,9 +37,9 @@ class _CurrentStream:
 class _TowerLinear(Linear):
     """Takes the place of torch's, so that a tower can carry an adapter."""
 
-    def __init__(self, current: _CurrentStream, **specs: ParameterSpec) -> None:
+    def __init__(self, current: _CurrentStream, matmuls: Matmuls, **specs: ParameterSpec) -> None:
         super().__init__(**specs)
-        self._current = current
+        self._current, self.matmuls, self.base_matmuls = current, matmuls, matmuls
 
     def forward(self, x: Tensor) -> Tensor:
         assert self._current.stream is not None
@@ -72,7 +73,7 @@ class VisionEncoder(nn.Module):
             init = Init(constant=kind == "weight") if is_vector else Init(self.context.init_std)
             specs[kind] = replace(usual, axes=tuple(parameter.shape), init=init)
         if isinstance(module, nn.Linear):
-            self.set_submodule(name, _TowerLinear(self._current, **specs))
+            self.set_submodule(name, _TowerLinear(self._current, self.context.matmuls, **specs))
         else:
             for kind, spec in specs.items():
                 declare(module, kind, spec)
