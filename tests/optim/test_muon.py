@@ -1,7 +1,13 @@
+from dataclasses import replace
+from unittest import mock
+
 import pytest
 import torch
 
+from plait.kernels.newton_schulz import NEWTON_SCHULZ, Iteration
+from plait.kernels.table import KernelTable, Target, largest_error
 from plait.models.initial import RandomWeights
+from plait.optim import muon
 from plait.parallel.launch import start_ranks
 from plait.parallel.sharding import Init, ParameterSpec
 from tests.support.runs import curve, plait
@@ -105,6 +111,84 @@ def test_the_update_is_the_same_on_every_layout(tiny, ranks, settings):
     expected = changes_after_two_steps(ALONE, tiny("qwen2_moe"), alone | {"optimizer": "muon"})
     actual = start_ranks(changes_after_two_steps, ranks, tiny("qwen2_moe"), settings)[0]
     assert_tensors_match(actual, expected)
+
+
+def changes_in_small_rounds(world, model, layouts):
+    """For each layout, the changes and the shape of each matrix that this rank has done."""
+    done, choose = [], KernelTable.choose
+
+    def counting(matrices):
+        done.extend([tuple(matrices.shape[1:])] * len(matrices))
+        return NEWTON_SCHULZ.twin.function.orthogonalise(matrices)
+
+    def choose_counting(table, operation, *sizes):
+        is_ours = operation is NEWTON_SCHULZ
+        return Iteration(counting, torch.float32) if is_ours else choose(table, operation, *sizes)
+
+    results = []
+    with (
+        mock.patch.object(KernelTable, "choose", choose_counting),
+        mock.patch.dict(muon.ROUND_ELEMENTS, cpu=3000),
+    ):
+        for settings in layouts:
+            settings = settings | {"optimizer": "muon", "muon_use_nesterov": True}
+            results.append((changes_after_two_steps(world, model, settings), done.copy()))
+            done.clear()
+    return results
+
+
+STRATEGY, REPLICAS = "data_parallel_sharding_strategy", "num_distributed_optimizer_instances"
+TP, EP = "tensor_model_parallel_size", "expert_model_parallel_size"
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layouts"),
+    [
+        (4, [{STRATEGY: "no_shard", TP: 2, EP: 2}, {STRATEGY: "optim_grads_params", REPLICAS: 2}]),
+        pytest.param(
+            8,
+            [
+                {STRATEGY: "no_shard"},
+                {STRATEGY: "optim_grads", REPLICAS: 2, TP: 2},
+                {STRATEGY: "optim", REPLICAS: 2, TP: 2, EP: 4},
+            ],
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_each_matrix_is_done_once_and_the_ranks_share_the_work(tiny, ranks, layouts):
+    ((expected, matrices),) = changes_in_small_rounds(ALONE, tiny("qwen2_moe"), [{}])
+    by_rank = start_ranks(changes_in_small_rounds, ranks, tiny("qwen2_moe"), layouts)
+    for results in zip(*by_rank, strict=True):
+        assert_tensors_match(results[0][0], expected)
+        assert sorted(shape for _, done in results for shape in done) == sorted(matrices)
+        assert max(len(done) for _, done in results) <= 2 * len(matrices) / ranks
+
+
+@pytest.mark.parametrize("shape", [(48, 160), (160, 48), (96, 96), (2, 64)])
+def test_the_bf16_iteration_is_within_its_tolerance(shape):
+    (matrices,) = Target().random((3, *shape))
+    matrices *= torch.tensor([1e-6, 1, 1e3])[:, None, None]  # each has a norm of its own
+    fast = NEWTON_SCHULZ.fast[0].function
+    actual = fast.orthogonalise(matrices.to(fast.dtype)) * max(shape) ** 0.5
+    expected = [orthogonalised(matrix) for matrix in matrices]
+    assert largest_error(actual, expected) < NEWTON_SCHULZ.tolerance
+    assert not fast.orthogonalise(torch.zeros_like(actual)).any()
+
+
+def changes_in_bf16(world, model, settings):
+    with mock.patch.object(
+        muon, "NEWTON_SCHULZ", replace(NEWTON_SCHULZ, twin=NEWTON_SCHULZ.fast[0])
+    ):
+        return changes_after_two_steps(world, model, settings | {"optimizer": "muon"})
+
+
+def test_the_bf16_update_is_the_same_on_another_layout(tiny):
+    model, layout = tiny("qwen2_moe"), {"tensor_model_parallel_size": 2}
+    alone = changes_in_bf16(ALONE, model, {})
+    assert_tensors_match(start_ranks(changes_in_bf16, 4, model, layout)[0], alone)
+    in_fp32 = changes_after_two_steps(ALONE, model, {"optimizer": "muon"})
+    assert 1e-4 < largest_error(alone.values(), in_fp32.values()) < NEWTON_SCHULZ.tolerance
 
 
 def test_a_run_learns_and_resumes(run, tmp_path):

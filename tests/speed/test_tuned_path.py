@@ -13,7 +13,8 @@ from plait.kernels import compiling
 from plait.kernels.fp8 import Fp8Matmuls
 from plait.kernels.matmul import Matmuls
 from plait.kernels.projection import Matrix, Options, project
-from plait.parallel import collectives, gradients
+from plait.optim import offload
+from plait.parallel import collectives
 from plait.parallel.launch import start_ranks
 from plait.train.flops import FlopCounter
 from tests.support.runs import curve, plait, read_log, read_weights
@@ -155,7 +156,7 @@ def test_an_fp8_run_follows_the_plain_one(run, tmp_path):
 def test_an_offloaded_optimizer_gives_the_same_bits_and_resumes(
     run, tmp_path, monkeypatch, optimizer
 ):
-    monkeypatch.setattr(gradients, "_BUCKET_ELEMENTS", 3000)
+    monkeypatch.setattr(offload, "BUCKET_ELEMENTS", 3000)
     run |= {"optimizer": optimizer, "lr_decay_style": "constant"}
     assert plait("sft", **run) == 0
     offloaded = run | {"output_dir": tmp_path / "offloaded", "optimizer_cpu_offload": True}

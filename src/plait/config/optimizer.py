@@ -15,7 +15,7 @@ class OptimizerSettings(Settings):
     topic = "optimizer"
 
     optimizer: Literal["adam", "sgd", "muon", "dist_muon"] = setting(
-        "adam", "adam is AdamW; dist_muon is muon with the matrices shared out among the ranks"
+        "adam", "adam is AdamW; dist_muon is another name for muon"
     )
     lr: float | None = setting(
         None, "the peak learning rate; unset, 1e-5 for full training and 1e-4 for LoRA", ge=0

@@ -13,8 +13,8 @@ from plait.config import Config
 from plait.kernels.table import KernelTable
 from plait.optim.groups import Rule, rates_of, rule_for, suits_muon
 from plait.optim.muon import Muon
+from plait.optim.offload import Offload, Rows, in_rows
 from plait.optim.schedule import Schedule
-from plait.parallel.gradients import in_buckets
 from plait.parallel.mesh import Mesh
 from plait.parallel.sharding import Component
 from plait.parallel.store import Shard
@@ -61,26 +61,33 @@ class Optimizer:
         self._towers = sorted(set(components) - {"llm"})
         self._config, self._schedule, self.scales_loss = config, schedule, scales_loss
         matrices = [shard for shard in shards if "muon" in config.optimizer and suits_muon(shard)]
-        self._muon = Muon(matrices, mesh, config)
+        self._muon = Muon(matrices, mesh, config, kernels)
         self._trained = [shard for shard in shards if shard.value.numel()]
         self._shards = [shard for shard in self._trained if shard not in self._muon.momentum]
         self.counters = Counters(loss_scale=config.initial_loss_scale if scales_loss else 1.0)
 
+        # Made now, so that memory peaks in the first step and a checkpoint can be read into them.
+        self._moments = {
+            shard: {name: self._zeros_for(shard) for name in _moment_names(config)}
+            for shard in self._shards
+        }
+        self._offload: Offload | None = None
+        moments = self._moments.items()
+        if config.optimizer_cpu_offload:
+            self._parameters = [rows for shard, state in moments for rows in in_rows(shard, state)]
+            self._offload = Offload(self._parameters, mesh.device)
+        else:
+            self._parameters = [Rows(s, slice(None), s.value, state) for s, state in moments]
+
         by_rule: dict[Rule, list[Tensor]] = defaultdict(list)
-        for shard in self._shards:
-            by_rule[rule_for(shard, config)].append(shard.value)
+        for rows in self._parameters:
+            by_rule[rule_for(rows.shard, config)].append(rows.value)
         groups: list[dict[str, Any]] = [
             {"params": values, "weight_decay": rule.weight_decay, "rule": rule}
             for rule, values in by_rule.items()
         ]
         # A pipeline stage may have nothing to train.
         self._inner = _torch_optimizer(groups, config) if groups else None
-        self._moment_names = _moment_names(config)
-        # Made now, so that memory peaks in the first step and a checkpoint can be read into them.
-        self._moments = {
-            shard: {name: self._zeros_for(shard) for name in self._moment_names}
-            for shard in self._shards
-        }
         self.restore(self.counters)
 
     def _zeros_for(self, shard: Shard) -> Tensor:
@@ -90,6 +97,8 @@ class Optimizer:
 
     def moments(self) -> list[tuple[str, Shard, Tensor]]:
         """(kind, parameter, tensor) for each tensor of state, which has its master's shape."""
+        if self._offload is not None:
+            self._offload.wait()
         return [
             (kind, shard, tensor)
             for shard, moments in self._moments.items()
@@ -100,9 +109,9 @@ class Optimizer:
         self.counters = counters
         if self._inner is None:
             return
-        for shard, moments in self._moments.items():
-            step = torch.tensor(float(counters.updates), device=shard.value.device)
-            self._inner.state[shard.value] = moments | {"step": step}
+        for rows in self._parameters:
+            step = rows.value.new_full((), counters.updates)
+            self._inner.state[rows.value] = rows.moments | {"step": step}
 
     def step(self, scaled_norm: float) -> Update:
         """Apply the gradients, whose global norm is given, unless that is not finite."""
@@ -121,31 +130,14 @@ class Optimizer:
         if self._inner is not None:
             for group in self._inner.param_groups:
                 group["lr"] = self._rate(group["rule"].peak_lr, group["rule"].min_lr)
-            if config.optimizer_cpu_offload:
-                self._step_offloaded(self._inner)
+            if self._offload is not None:
+                self._offload.step(self._inner)
             else:
                 for shard in self._shards:
                     shard.value.grad = shard.grad
                 self._inner.step()
         self._count_update()
         return update
-
-    def _step_offloaded(self, inner: torch.optim.Optimizer) -> None:
-        """The state visits the device a bucket at a time, so the update is the same to the bit."""
-        for bucket in in_buckets(self._shards):
-            for shard in bucket:
-                shard.value.grad = shard.grad
-                inner.state[shard.value] |= {
-                    kind: host.to(shard.value.device, non_blocking=True, copy=True)
-                    for kind, host in self._moments[shard].items()
-                }
-            inner.step()
-            for shard in bucket:
-                shard.value.grad, state = None, inner.state[shard.value]
-                for kind, host in self._moments[shard].items():
-                    state[kind] = host.copy_(state[kind], non_blocking=True)
-        if (device := self._shards[0].value.device).type == "cuda":
-            torch.cuda.current_stream(device).synchronize()  # a save may read the state next
 
     def _rate(self, peak: float, floor: float) -> float:
         return self._schedule.rate(self.counters.updates, peak, floor)

@@ -1,7 +1,7 @@
 """Where a rank's piece of a parameter lies in the whole."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 import torch
@@ -61,6 +61,13 @@ class Split:
     start: int
     stop: int
     copies: int = 1
+    unit: int = 1  # ranges start and stop at its multiples
+
+    def on(self, rank: int, ranks: int) -> "Split":
+        """The range of any of the ranks that share the axis."""
+        units, parts, part = self.length // self.unit, ranks // self.copies, rank // self.copies
+        start, stop = (units * edge // parts * self.unit for edge in (part, part + 1))
+        return replace(self, start=start, stop=stop)
 
 
 @dataclass(frozen=True)
@@ -92,6 +99,11 @@ class ParameterSpec:
             slice(axis.start, axis.stop) if isinstance(axis, Split) else slice(0, axis)
             for axis in self.axes
         )
+
+    def box_on(self, rank: int, ranks: int) -> Box:
+        """The box of any of the TP ranks, or for experts of any of the EP ranks."""
+        axes = (axis.on(rank, ranks) if isinstance(axis, Split) else axis for axis in self.axes)
+        return replace(self, axes=tuple(axes)).box
 
     def copies(self, tp_size: int) -> int:
         return next((axis.copies for axis in self.axes if isinstance(axis, Split)), tp_size)

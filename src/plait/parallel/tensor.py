@@ -57,10 +57,8 @@ class TensorParallel:
         Shares may differ by one unit, so nothing is padded. With more ranks than units,
         neighbouring ranks hold copies of the same unit.
         """
-        copies = max(1, self.group.size // units)
-        parts, part = self.group.size // copies, self.group.rank // copies
-        start, stop = (units * edge // parts * unit_size for edge in (part, part + 1))
-        return Split(units * unit_size, start, stop, copies)
+        length, copies = units * unit_size, max(1, self.group.size // units)
+        return Split(length, 0, length, copies, unit_size).on(self.group.rank, self.group.size)
 
     def split_evenly(self, length: int) -> Split:
         """Like `split`, on the edges that GPU matrix kernels like where the length allows."""
