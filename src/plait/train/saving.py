@@ -2,10 +2,14 @@
 
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
+
+import torch
+from torch import Tensor
 
 from plait.checkpoint.pieces import Piece
 from plait.errors import PlaitError
@@ -34,14 +38,15 @@ class Saver:
         for name, shard, value in engine.changing_state():
             is_weight = value is shard.value
             if shard.owned and (is_weight or with_optimizer):
-                tensor = value.detach().to("cpu", copy=True) if in_background else value.detach()
+                tensor = _copy_to_host(value.detach()) if in_background else value.detach()
                 pieces = snapshot.weights if is_weight else snapshot.optimizer
                 pieces.append(Piece(name, shard.box, tensor))
 
         future: Future[Path] = Future()
         if in_background:
+            arguments = (snapshot, future, _copies_arrival(engine.mesh.device))
             # Not an executor, whose threads would keep an interrupted process alive.
-            threading.Thread(target=self._write, args=(snapshot, future), daemon=True).start()
+            threading.Thread(target=self._write, args=arguments, daemon=True).start()
         else:
             self._write(snapshot, future)
         self._pending = future
@@ -70,9 +75,16 @@ class Saver:
         if self._pending is not None and isinstance(error, Exception):
             self._pending.exception()
 
-    def _write(self, snapshot: Snapshot, future: Future[Path]) -> None:
+    def _write(
+        self,
+        snapshot: Snapshot,
+        future: Future[Path],
+        wait_for_copies: Callable[[], None] | None = None,
+    ) -> None:
         began = time.perf_counter()
         try:
+            if wait_for_copies is not None:
+                wait_for_copies()
             self.latest = self._writer.write(snapshot)
             self._writer.follow_up(self.latest, snapshot.state)
         except Exception as error:
@@ -80,3 +92,25 @@ class Saver:
         else:
             self._longest_seconds = max(self._longest_seconds, time.perf_counter() - began)
             future.set_result(self.latest)
+
+
+def _copy_to_host(tensor: Tensor) -> Tensor:
+    """A GPU's copy is queued on the compute stream, so it ends before the next step begins."""
+    if not tensor.is_cuda:
+        return tensor.clone()
+    pinned = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True)
+    return pinned.copy_(tensor, non_blocking=True)
+
+
+def _copies_arrival(device: torch.device) -> Callable[[], None] | None:
+    """A call with which another thread waits for the copies that have been queued so far."""
+    if device.type != "cuda":
+        return None
+    copied = torch.cuda.Event(blocking=True)  # The thread then sleeps, and does not spin.
+    copied.record()
+
+    def wait() -> None:
+        torch.cuda.set_device(device)  # A new thread would otherwise take memory on GPU 0.
+        copied.synchronize()
+
+    return wait
