@@ -13,6 +13,7 @@ import torch.distributed as dist
 from plait.errors import PlaitError, UserError
 from plait.parallel.collectives import Group
 from plait.parallel.failure import Failure
+from plait.parallel.segments import use_expandable_segments
 
 T = TypeVar("T")
 
@@ -113,6 +114,7 @@ def choose_device(local_rank: int = 0, local_size: int = 1) -> torch.device:
         )
     device = torch.device("cuda", local_rank)
     torch.cuda.set_device(device)
+    use_expandable_segments()
     return device
 
 
