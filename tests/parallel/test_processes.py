@@ -33,8 +33,8 @@ def wait_for_a_step(output_dir, processes):
 def started(*lines, **changes):
     """Ends these processes and theirs, whatever the test does."""
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True} | changes
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
-    processes = [subprocess.Popen(line, env=environment, **options) for line in lines]
+    options.setdefault("env", os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
+    processes = [subprocess.Popen(line, **options) for line in lines]
     try:
         yield processes
     finally:
@@ -55,7 +55,10 @@ def two_nodes(settings):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--nproc_per_node=2"]
     torchrun += ["--master_addr=127.0.0.1", f"--master_port={port}"]
     plait_sft = ["-m", "plait", "sft", *as_flags(settings)]
-    return started(*([*torchrun, f"--node_rank={node}", *plait_sft] for node in (0, 1)))
+    # The ranks find for themselves that loopback reaches the master.
+    environment = {name: value for name, value in os.environ.items() if "SOCKET_IFNAME" not in name}
+    lines = ([*torchrun, f"--node_rank={node}", *plait_sft] for node in (0, 1))
+    return started(*lines, env=environment)
 
 
 def test_two_torchrun_agents_train_as_two_nodes(run, tmp_path):

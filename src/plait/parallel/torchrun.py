@@ -11,6 +11,8 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
+from plait.errors import UserError
+from plait.parallel import network
 from plait.parallel.failure import Failure, exit_now
 from plait.parallel.world import World, join_world, leave_world
 
@@ -29,7 +31,7 @@ def run_as_worker(function: Callable[..., T], *arguments: Any) -> T:
     local_rank = int(os.environ["LOCAL_RANK"])
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
     try:
-        world = join_world(store, rank, size, local_rank, local_size)
+        world = _join(store, rank, size, local_rank, local_size)
         watcher = threading.Thread(target=_watch_neighbour, args=(world, store), daemon=True)
         watcher.start()
         result = function(world, *arguments)
@@ -43,6 +45,22 @@ def run_as_worker(function: Callable[..., T], *arguments: Any) -> T:
             time.sleep(3)
         _fail(store, failure)
     return result
+
+
+def _join(store: dist.Store, rank: int, size: int, local_rank: int, local_size: int) -> World:
+    if size == local_size:
+        return join_world(store, rank, size, local_rank, local_size)
+    network.choose_interface(store, rank, size)
+    try:
+        return join_world(store, rank, size, local_rank, local_size)
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        interface = os.environ["GLOO_SOCKET_IFNAME"]
+        raise UserError(
+            f"Rank {rank} could not reach the other ranks on the interface {interface}: {error}\n"
+            f"{network.REMEDY}"
+        ) from None
 
 
 def _watch_neighbour(world: World, store: dist.Store) -> None:
