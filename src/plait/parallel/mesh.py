@@ -27,7 +27,11 @@ class Holders:
 
 @dataclass(frozen=True)
 class Mesh:
-    """The default is one process."""
+    """The default is one process.
+
+    `everyone`, `stage` and `pipeline_ends` may share another group's communicator, so they are
+    for use between passes only.
+    """
 
     layout: Layout = field(default_factory=Layout)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
@@ -63,20 +67,27 @@ def build_mesh(
         replicas = math.gcd(layout.instances, count) if sharded else count
         return groups.holders(grid.view(layout.pp, replicas, -1, parts))
 
-    pp = groups.own(_along(grid, 0))
+    tp, cp, pp = (groups.own(_along(grid, axis)) for axis in (3, 2, 0))
+    ep = groups.own(grid.view(-1, layout.ep))
+    dense = holders(layout.tp)
+    experts = holders(layout.ep) if has_experts else Holders()
+    # NCCL connects on first use, and anew for each way of sending. In the first step that would
+    # cost time, and need memory that torch may have taken by then.
+    for group in (cp, ep):
+        group.exchange(torch.zeros(group.size, device=world.device))
     _connect_neighbours(pp, world.device)
     return Mesh(
         layout,
         world.device,
-        everyone=groups.own(grid.view(1, -1)),
-        tp=groups.own(_along(grid, 3)),
-        cp=groups.own(_along(grid, 2)),
+        everyone=groups.shared(grid.view(1, -1)),
+        tp=tp,
+        cp=cp,
         pp=pp,
-        ep=groups.own(grid.view(-1, layout.ep)),
-        stage=groups.own(grid.view(layout.pp, -1)),
-        pipeline_ends=groups.own(_along(grid, 0)[:, [0, -1]]) if layout.pp > 1 else Group(),
-        dense=holders(layout.tp),
-        experts=holders(layout.ep) if has_experts else Holders(),
+        ep=ep,
+        stage=groups.shared(grid.view(layout.pp, -1)),
+        pipeline_ends=groups.shared(_along(grid, 0)[:, [0, -1]]) if layout.pp > 1 else Group(),
+        dense=dense,
+        experts=experts,
         dp_rank=int((grid == world.rank).nonzero()[0, 1]),
     )
 
@@ -85,18 +96,26 @@ def build_mesh(
 class _Groups:
     world: World
     timeout: timedelta
+    _made: dict[str, Group] = field(default_factory=dict)  # the first, for each division of ranks
 
     def own(self, rows: Tensor, *, even_alone: bool = False) -> Group:
-        """Make a group of each row of ranks, and return the one that this rank is in."""
+        """Make a group of each row of ranks, and return the one that this rank is in.
+
+        A communicator runs its collectives in turn, so all that may overlap in a pass need one.
+        """
         if rows.shape[1] == 1 and not even_alone:
             return Group()
         handle, _ = dist.new_subgroups_by_enumeration(rows.tolist(), timeout=self.timeout)
-        if handle is None:
-            return Group()
-        group = Group(dist.get_world_size(handle), dist.get_rank(handle), handle)
-        # NCCL connects on first use, which would otherwise fall into the first step.
-        group.sum_(torch.zeros(1, device=self.world.device))
+        group = Group()
+        if handle is not None:
+            group = Group(dist.get_world_size(handle), dist.get_rank(handle), handle)
+            group.sum_(torch.zeros(1, device=self.world.device))  # which opens the communicator
+        self._made.setdefault(str(rows.tolist()), group)
         return group
+
+    def shared(self, rows: Tensor) -> Group:
+        """Any group of the same ranks, for collectives between the passes, when all are idle."""
+        return self._made.get(str(rows.tolist())) or self.own(rows)
 
     def holders(self, grid: Tensor) -> Holders:
         """`grid` is [stages, replicas, shards, parts of the weights]."""
@@ -119,14 +138,25 @@ class _Groups:
 
 
 def _connect_neighbours(pp: Group, device: torch.device) -> None:
-    """NCCL has a communicator for each pair that sends. One message round the ring makes them."""
+    """Send a message round the ring, in each direction and in each way that a schedule does.
+
+    NCCL sends a lone message on a communicator of its pair, and a batch on that of the group.
+    """
     if pp.size == 1:
         return
-    message = torch.zeros(1, device=device)
-    send = partial(dist.send, message, group=pp.handle, group_dst=(pp.rank + 1) % pp.size)
-    receive = partial(dist.recv, message, group=pp.handle, group_src=(pp.rank - 1) % pp.size)
-    for operation in (send, receive) if pp.rank == 0 else (receive, send):
-        operation()
+    sent, received = torch.zeros(2, 1, device=device)
+    for direction in (1, -1):
+        ahead, behind = ((pp.rank + step) % pp.size for step in (direction, -direction))
+        send = partial(dist.send, sent, group=pp.handle, group_dst=ahead)
+        receive = partial(dist.recv, received, group=pp.handle, group_src=behind)
+        for operation in (send, receive) if pp.rank == 0 else (receive, send):
+            operation()
+        batch = [
+            dist.P2POp(dist.isend, sent, group=pp.handle, group_peer=ahead),
+            dist.P2POp(dist.irecv, received, group=pp.handle, group_peer=behind),
+        ]
+        for request in dist.batch_isend_irecv(batch):
+            request.wait()
 
 
 def _along(grid: Tensor, axis: int) -> Tensor:

@@ -73,7 +73,7 @@ class Pipeline:
             example(self._capacity, self._width(edge), dtype=self._dtype)
             for edge in (stage.layers.start, stage.layers.stop)
         )
-        return pipelining.PipelineStage(
+        return _KnownStage(
             module,
             stage.index,
             stage.count,
@@ -83,6 +83,24 @@ class Pipeline:
             group=self._mesh.pp.handle,
             dw_builder=module.take_postponed if self._zero_bubble else None,
         )
+
+
+class _KnownStage(pipelining.PipelineStage):
+    """A stage whose shapes are given, and whose connections the mesh has opened.
+
+    For each new schedule, torch would settle both with messages along the whole pipeline, and the
+    host would wait for them. A schedule is made whenever the number of micro-batches changes:
+    keeping the old ones would keep their buffers too.
+    """
+
+    def _warmup_forward_vote(self, *_: Any, **__: Any) -> Tensor:
+        return torch.ones(1, dtype=torch.int32)  # the vote for given shapes
+
+    def _warmup_backward_result(self, *_: Any, **__: Any) -> Tensor:
+        return torch.ones(1, dtype=torch.int32)
+
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        return []  # An older torch sends these instead of a vote.
 
 
 class _StageModule(nn.Module):
