@@ -87,7 +87,7 @@ def _argument_options(field: FieldInfo) -> dict[str, Any]:
     text = field.description or ""
     if field.is_required():
         text += " (required)"
-    elif field.default not in (None, [], {}):
+    elif field.default not in (None, [], {}) and "; unset, " not in text:
         text += f" (default: {spell(field.default)})"
     options = {
         "help": text.replace("%", "%%"),

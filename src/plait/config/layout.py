@@ -40,13 +40,17 @@ class LayoutSettings(Settings):
         None, "layers on the last PP rank; unset, balanced by cost", ge=0
     )
     data_parallel_sharding_strategy: ShardingStrategy = _layout(
-        "optim", "what data-parallel ranks divide: nothing, optimizer state, gradients, weights"
+        "optim",
+        "what data-parallel ranks divide: nothing, optimizer state, gradients, weights; unset, "
+        "the fastest that fits",
     )
     num_distributed_optimizer_instances: int = _layout(
         1, "hybrid sharding: keep this many copies of the sharded state, such as one a node", ge=1
     )
     recompute_granularity: Literal["none", "selective", "full"] = _layout(
-        "none", "what the backward pass computes again: norms and activations, or whole layers"
+        "none",
+        "what the backward pass computes again: norms and activations, or whole layers; unset, "
+        "the fastest that fits",
     )
     recompute_method: Literal["uniform", "block"] = _layout(
         "uniform", "recompute every layer, or the first --recompute_num_layers", needs=_FULL

@@ -20,7 +20,7 @@ class BatchSettings(Settings):
     micro_batch_tokens: int | None = setting(
         None,
         "the most tokens in a rank's forward pass, unless one example is longer; with neither "
-        "flag, 512 on a CPU and 4096 on a GPU",
+        "flag, 512 on a CPU, and on a GPU the fastest that fits",
         ge=1,
         defines_run=False,
     )

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from plait.kernels.compiling import run_compiled
-from plait.kernels.pointwise import rms_norm, swiglu
+from plait.kernels.norms import rms_norm
+from plait.kernels.swiglu import swiglu
 from plait.kernels.table import Kernel, Operation, Target, with_gradients
 
 GatedNorm = Callable[[Tensor, Tensor, Tensor, float], Tensor]

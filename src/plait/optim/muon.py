@@ -39,12 +39,15 @@ class Muon:
         for shard in shards:
             by_team[Team.of(shard, mesh)].append(shard)
         self._rounds: list[_Round] = []
+        if "muon" not in settings.optimizer:
+            return
+        iteration = _iteration_of_all(mesh, kernels)
         for team, members in by_team.items():
             # NCCL allocates for its first all-to-all, and later the GPU's memory may be taken.
             ones = [1] * team.size
             team.exchange(torch.zeros(team.size, device=mesh.device), ones, ones)
             self._rounds += [
-                _Round(team, jobs, kernels.choose(NEWTON_SCHULZ), mesh.device)
+                _Round(team, jobs, iteration, mesh.device)
                 for jobs in team.rounds(members, ROUND_ELEMENTS[mesh.device.type])
             ]
 
@@ -67,6 +70,13 @@ class Muon:
 
         for round_ in self._rounds:
             round_.run(directions, step_size)
+
+
+def _iteration_of_all(mesh: Mesh, kernels: KernelTable) -> Iteration:
+    """Pieces travel in the iteration's dtype, so if one rank takes the twin, all must."""
+    own, twin = kernels.choose(NEWTON_SCHULZ), NEWTON_SCHULZ.twin.function
+    twins = mesh.everyone.sum_(torch.tensor([int(own is twin)], device=mesh.device))
+    return twin if twins.item() else own
 
 
 @dataclass(frozen=True)

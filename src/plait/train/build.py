@@ -87,7 +87,9 @@ def _fit(
         config, choice = fitting.choose_layout(job, config)
         notes.append(choice)
     placement = Placement.of(config, blueprint.spec, world.size)
-    notes.append(fitting.describe_fit(job, config, placement))
+    config, choices = fitting.choose_savings(job, config, placement)
+    placement = replace(placement, strategy=config.data_parallel_sharding_strategy)
+    notes += [*choices, fitting.describe_fit(job, config, placement)]
     return config, notes, job.microbatches(config, placement.layout).tokens
 
 

@@ -3,10 +3,11 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -44,6 +45,25 @@ def kernel_table(config: KernelSettings, device: torch.device, dtype: torch.dtyp
     if isinstance(config, Config):
         target = replace(target, compiles=compiles(config, device), fp8_format=config.fp8_format)
     return KernelTable(target, plain=config.kernels == "plain")
+
+
+@contextmanager
+def determinism(config: KernelSettings) -> Iterator[None]:
+    """Apply --deterministic_mode within the block, which must open before the first matmul."""
+    if not config.deterministic_mode or torch.are_deterministic_algorithms_enabled():
+        yield
+        return
+    # cuBLAS and NCCL would otherwise be free to choose the order of their sums.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    os.environ.setdefault("NCCL_ALGO", "Ring")
+    settings: Any = torch.utils.deterministic
+    filled, settings.fill_uninitialized_memory = settings.fill_uninitialized_memory, False
+    torch.use_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        settings.fill_uninitialized_memory = filled
 
 
 def check(config: Config, device: torch.device) -> None:

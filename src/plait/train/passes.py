@@ -22,13 +22,13 @@ from plait.parallel.store import ParameterStore
 from plait.parallel.subsets import with_subsets
 from plait.parallel.transfer import to_device
 
-_DEFAULT_MICROBATCH_TOKENS = {"cpu": 512, "cuda": 4096}
+DEFAULT_MICROBATCH_TOKENS = {"cpu": 512, "cuda": 4096}
 
 
 def microbatch_limits(settings: BatchSettings, device: str, cp: int) -> MicrobatchLimits:
     tokens = settings.micro_batch_tokens
     if tokens is None and settings.micro_batch_size is None:
-        tokens = _DEFAULT_MICROBATCH_TOKENS[device]
+        tokens = DEFAULT_MICROBATCH_TOKENS[device]
     return MicrobatchLimits(settings.micro_batch_size, tokens and tokens * cp)
 
 

@@ -9,6 +9,7 @@ from plait.checkpoint.files import read_json
 from plait.config import Config
 from plait.errors import UserError
 from plait.parallel.world import World
+from plait.train.passes import DEFAULT_MICROBATCH_TOKENS
 from plait.train.state import RunState, load_state
 
 _SOURCE_FLAGS = ("model", "model_revision", "adapters")
@@ -60,6 +61,20 @@ def find_start(world: World, config: Config) -> Start:
             "again in another --output_dir."
         )
     return Start(checkpoint, world.from_main(lambda: _state_at(checkpoint, config)), damaged)
+
+
+def with_its_microbatches(start: Start, config: Config, device: str) -> Config:
+    """Keep a resumed run's micro-batches, if dropout's masks or FP8's scales follow them."""
+    rates = config.attention_dropout, config.hidden_dropout, config.lora_dropout
+    is_given = config.micro_batch_size or config.micro_batch_tokens
+    if start.checkpoint is None or is_given or not (any(rates) or config.fp8_format):
+        return config
+    earlier = read_json(start.checkpoint / "args.json")
+    if earlier.get("micro_batch_size"):
+        return config
+    # A checkpoint that names no size was trained with the fixed one.
+    tokens = earlier.get("micro_batch_tokens") or DEFAULT_MICROBATCH_TOKENS[device]
+    return config.replace(micro_batch_tokens=tokens)
 
 
 def choose_optimizer_state(start: Start, config: Config) -> bool:

@@ -18,13 +18,14 @@ from plait.objectives.tokens import TokenObjective
 from plait.optim.schedule import Schedule
 from plait.parallel.world import World
 from plait.terminal import note, say
-from plait.train import build, reporters, resuming, stopping, tasks
+from plait.train import build, devices, reporters, resuming, stopping, tasks
 from plait.train.allocator import tune_allocator
 from plait.train.best import check_metric
 from plait.train.callbacks import Callback, Hooks
 from plait.train.loop import Loop
 from plait.train.planning.fitting import explaining_exhaustion
 from plait.train.reporters.console import show_summary
+from plait.train.reporters.kernels import report_kernels
 from plait.train.restoring import restore_optimizer, trained_weights
 from plait.train.saving import Saver
 from plait.train.session import Session
@@ -40,7 +41,7 @@ def train(
     callbacks: Sequence[Callback] = (),
 ) -> Path | Stopped:
     """The last checkpoint of a complete run. `started` is when its time limit began."""
-    with explaining_exhaustion(config, world.device), ExitStack() as cleanup:
+    with devices.determinism(config), ExitStack() as cleanup:
         return _train(world, config, started or time.time(), objective, callbacks, cleanup)
 
 
@@ -61,12 +62,14 @@ def _train(
         cleanup.enter_context(output_dir.claim(folder))
     start = resuming.find_start(world, config)
     checkpoint, state = start.checkpoint, start.state
+    config = resuming.with_its_microbatches(start, config, world.device.type)
 
     with world.first_rank_first():
         source = open_model(config, with_weights=not config.from_scratch)
     setup = build.prepare(world, source, config, state.started)
     source, config, placement, data = setup.source, setup.config, setup.placement, setup.data
     assert data is not None
+    cleanup.enter_context(explaining_exhaustion(config, world.device))
     objective = setup.objective(users_objective)
     schedule = Schedule.of(config, data.total_steps)
     identity = Identity.of(config, setup.fingerprint(), data.fingerprint, schedule)
@@ -106,6 +109,7 @@ def _train(
     tune_allocator(world.device, setup.microbatch_tokens)
     engine = build.training_engine(world, source.blueprint, placement, config, schedule)
     assert engine.optimizer is not None
+    report_kernels(world, engine.kernels)
     if checkpoint is None:
         engine.store.load(source.weights(config.seed))
         state.counters = engine.optimizer.counters

@@ -1,16 +1,31 @@
 """A step's traffic, bubble and time. The time is only good for putting layouts in order."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from plait.config import Config
 from plait.parallel.layout import Layout
 from plait.train.placement import Placement
 from plait.train.planning.job import Job, holders_of, local_count
 
-# FLOP/s, and bytes a second within a node and between nodes: H100s on InfiniBand, or CPUs on gloo.
-_RATES = {"cuda": (450e12, 200e9, 40e9), "cpu": (50e9, 1e9, 1e9)}
-_RECOMPUTATION = {"none": 1.0, "selective": 1.04, "full": 4 / 3}
-_EXPOSED_SHARE = {"DP": 0.3, "PP": 0.5}  # the rest overlaps with computation
+
+class _Rates(NamedTuple):
+    flops: float
+    memory: float  # bytes a second, like the next two
+    near: float  # to a rank of the same node
+    far: float  # through one network card
+    launch: float  # the host's seconds for each op
+
+
+# H100s on InfiniBand, or CPUs on gloo.
+_RATES = {
+    "cuda": _Rates(550e12, 2.8e12, 300e9, 40e9, 25e-6),
+    "cpu": _Rates(50e9, 10e9, 1e9, 1e9, 0),
+}
+_RECOMPUTATION = {"none": 1.0, "selective": 1.03, "full": 4 / 3}
+_OPS_PER_LAYER = {"dense": 70, "adapters": 50, "experts": 190}  # forward and backward
+_EXPOSED_SHARE = {"EP": 0.3, "PP": 0.5, "DP": 0.1}  # at least; the rest overlaps with computation
 
 
 @dataclass(frozen=True)
@@ -21,28 +36,48 @@ class Cost:
 
 
 def estimate_cost(job: Job, config: Config, placement: Placement) -> Cost:
-    layout, spec = placement.layout, job.blueprint.spec
+    layout, rates = placement.layout, _RATES[job.machine.device]
     number = job.microbatches(config, layout).number
     tokens = -(-config.global_batch_size // layout.dp) * job.sample_tokens / layout.cp
-    length = max(1, round(min(job.sample_tokens, job.longest)))
-    flops = [0.0] * layout.pp
-    for stage in placement.stages:
-        layers = sum(spec.layers[index].flops(spec.hidden_size, length) for index in stage.layers)
-        flops[stage.index % layout.pp] += layers * _RECOMPUTATION[config.recompute_granularity]
-        flops[stage.index % layout.pp] += spec.head_flops(length) * stage.is_last
-    compute, near, far = _RATES[job.machine.device]
-    busy = 3 * max(flops) / length * tokens / layout.tp / compute
+    compute = _flops_per_token(job, config, placement) * tokens / layout.tp / rates.flops
+    busy = compute
 
     traffic = _activation_traffic(job, config, layout, tokens)
-    traffic["DP"] = _weight_traffic(job, placement, number)
     # Each group's ranks lie within this many neighbours.
     reach = {"TP": layout.tp, "CP": layout.tp * layout.cp, "EP": layout.ep, "PP": layout.ranks}
     for name, sent in traffic.items():
-        is_near = reach.get(name, layout.ranks // layout.pp) <= job.machine.ranks_per_node
-        busy += sent / (near if is_near else far) * _EXPOSED_SHARE.get(name, 1)
+        is_near = reach[name] <= job.machine.ranks_per_node
+        seconds = sent / (rates.near if is_near else rates.far)
+        busy += max(seconds * _EXPOSED_SHARE.get(name, 1), seconds - compute / 4)
+
+    traffic["DP"], seconds, copied = _weight_traffic(job, placement, number)
+    # Traffic that comes once a step can hide behind one micro-batch only.
+    cover = 0.8 * compute / (1 if placement.strategy.startswith("optim_grads") else number)
+    busy += max(seconds * _EXPOSED_SHARE["DP"], seconds - cover) + copied / rates.memory
+    busy = max(busy, number * _ops_per_microbatch(job, config) / layout.pp * rates.launch)
+
     waiting = (layout.pp - 1) / (number * layout.vpp) / (3 if layout.zero_bubble else 1)
     sent_by_kind = {name: sent for name, sent in traffic.items() if sent}
     return Cost(waiting / (1 + waiting), sent_by_kind, busy * (1 + waiting))
+
+
+def _flops_per_token(job: Job, config: Config, placement: Placement) -> float:
+    """Return those of the busiest PP rank, forward and backward."""
+    spec, pp = job.blueprint.spec, placement.layout.pp
+    length = max(1, round(min(job.sample_tokens, job.longest)))
+    flops = [0.0] * pp
+    for stage in placement.stages:
+        layers = sum(spec.layers[index].flops(spec.hidden_size, length) for index in stage.layers)
+        flops[stage.index % pp] += layers * _RECOMPUTATION[config.recompute_granularity]
+        flops[stage.index % pp] += spec.head_flops(length) * stage.is_last
+    return (2 if job.blueprint.lora else 3) * max(flops) / length
+
+
+def _ops_per_microbatch(job: Job, config: Config) -> float:
+    spec, has_adapters = job.blueprint.spec, job.blueprint.lora is not None
+    each = _OPS_PER_LAYER["dense"] + _OPS_PER_LAYER["adapters"] * has_adapters
+    ops = len(spec.layers) * each + len(spec.expert_layers) * _OPS_PER_LAYER["experts"]
+    return ops * _RECOMPUTATION[config.recompute_granularity]
 
 
 def _to_others(ranks: int) -> float:
@@ -52,34 +87,43 @@ def _to_others(ranks: int) -> float:
 def _activation_traffic(
     job: Job, config: Config, layout: Layout, tokens: float
 ) -> dict[str, float]:
-    spec = job.blueprint.spec
+    spec, recompute = job.blueprint.spec, config.recompute_granularity
     states = tokens * spec.hidden_size * job.machine.value_bytes
-    passes = 3 if config.recompute_granularity == "full" else 2
-    layers = len(spec.layers) / layout.pp * passes
-    routed = (
-        len(spec.expert_layers) / layout.pp * passes * (spec.router.top_k if spec.router else 0)
-    )
+    layers = len(spec.layers) / layout.pp * (3 if recompute == "full" else 2)
+    routed = len(spec.expert_layers) / layout.pp * (spec.router.top_k if spec.router else 0)
+    all_to_alls = {"none": 4, "selective": 5, "full": 6}[recompute]
     return {
         "TP": 4 * states * layers * _to_others(layout.tp),
         "CP": 3 * states * layers * _to_others(layout.cp) / layout.tp,
-        "EP": 2 * states * routed * _to_others(layout.ep) / layout.tp,
+        "EP": all_to_alls * states * routed * _to_others(layout.ep) / layout.tp,
         "PP": 2 * states * layout.vpp * layout.cp / layout.token_shards * (layout.pp > 1),
     }
 
 
-def _weight_traffic(job: Job, placement: Placement, microbatches: int) -> float:
-    layout, value = placement.layout, job.machine.value_bytes
+def _weight_traffic(
+    job: Job, placement: Placement, microbatches: int
+) -> tuple[float, float, float]:
+    """Return the bytes that a rank sends, the seconds they take, and the bytes that it copies."""
+    layout, machine, value = placement.layout, job.machine, job.machine.value_bytes
+    rates = _RATES[machine.device]
     trained, frozen = {
         "no_shard": (8, 0),
         "optim": (4 + value, 0),
         "optim_grads": (4 * microbatches + value, 0),
         "optim_grads_params": ((4 + 2 * value) * microbatches, 2 * value * microbatches),
     }[placement.strategy]
-    in_all = sum(
-        local_count(kind, count, layout)
-        * _to_others(holders_of(kind, layout))
-        * (trained if kind.is_trained else frozen)
-        for unit in job.parameters.values()
-        for kind, count in unit.items()
-    )
-    return in_all / layout.pp
+    sent = near = far = copied = 0.0
+    for unit in job.parameters.values():
+        for kind, count in unit.items():
+            holders, here = holders_of(kind, layout), local_count(kind, count, layout) / layout.pp
+            size = here * (trained if kind.is_trained else frozen) * (holders > 1)
+            # FSDP copies what it sends or receives, and every micro-batch reads the weights twice.
+            copied += 2 * size + here * microbatches * 2 * value
+            sent += size * _to_others(holders)
+            # Holders on one node pool their network cards. With EP as wide as a node, an expert
+            # has one holder there.
+            apart = layout.ep if kind.is_expert else layout.tp
+            on_node = min(holders, math.ceil(machine.ranks_per_node / apart))
+            near += size * _to_others(holders) * (on_node > 1) / rates.near
+            far += size * _to_others(holders) * (on_node < holders) / on_node / rates.far
+    return sent, max(near, far), copied

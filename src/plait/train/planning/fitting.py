@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 import torch
 
 from plait.config import Config
+from plait.config.base import spell
 from plait.data import Data
 from plait.data.packing import lengths_of
 from plait.errors import PlaitError
@@ -16,7 +18,9 @@ from plait.train import devices
 from plait.train.placement import Placement
 from plait.train.planning.job import Job, Machine
 from plait.train.planning.memory import GIB, estimate_memory
-from plait.train.planning.search import find_options
+from plait.train.planning.search import best_savings, find_options, given_in
+
+_SAVINGS = ("data_parallel_sharding_strategy", "recompute_granularity", "micro_batch_tokens")
 
 
 def job_here(
@@ -52,7 +56,20 @@ def _has_reference(config: Config, blueprint: Blueprint) -> bool:
 def choose_layout(job: Job, config: Config) -> tuple[Config, str]:
     """With a line for the user."""
     best = find_options(job, config)[0]
-    return config.replace(**best.settings), f"--layout auto chose {best.flags or 'the defaults'}"
+    sizes = {name: value for name, value in best.settings.items() if name not in _SAVINGS}
+    flags = replace(best, settings=sizes).flags
+    return config.replace(**sizes), f"--layout auto chose {flags or 'data parallelism alone'}"
+
+
+def choose_savings(job: Job, config: Config, placement: Placement) -> tuple[Config, list[str]]:
+    """Fill in those of the flags that trade speed for memory which the user left out."""
+    given = given_in(config)
+    best = best_savings(job, config, placement, given).settings
+    chosen = {name: value for name, value in best.items() if given.get(name) is None}
+    if placement.layout.ranks == 1:
+        chosen.pop("data_parallel_sharding_strategy", None)
+    flags = " ".join(f"--{name} {spell(value)}" for name, value in chosen.items())
+    return config.replace(**chosen), [f"chosen to fit: {flags}"] if chosen else []
 
 
 def describe_fit(job: Job, config: Config, placement: Placement) -> str:

@@ -90,6 +90,9 @@ class Job:
         if size is None and layout.pp > 1:
             number = max(number, min(samples, 4 * layout.pp))
         tokens = math.ceil(samples / number) * self.sample_tokens
+        if limit is not None and self.machine.device == "cuda":
+            # A GPU has nothing to spill to, so it must hold a step of unusually long rows too.
+            tokens = max(tokens, min(limit, math.ceil(samples / number) * self.longest))
         longest = max(self.longest, self.sample_tokens if size else 0)
         return Microbatches(number, round(max(tokens, longest)))
 

@@ -1,6 +1,7 @@
 """Tries the layouts that a model and its ranks allow, and puts them in order."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -9,6 +10,7 @@ from plait.config import Config
 from plait.config.base import spell
 from plait.errors import UserError
 from plait.parallel.layout import Layout, divisors, rank_objection
+from plait.train.passes import DEFAULT_MICROBATCH_TOKENS
 from plait.train.placement import Placement
 from plait.train.planning.cost import Cost, estimate_cost
 from plait.train.planning.job import Job
@@ -16,11 +18,11 @@ from plait.train.planning.memory import Memory, estimate_memory
 
 # The estimate's own error.
 _USABLE_SHARE = 0.9
-_SAVINGS = [  # from the fastest to the leanest, roughly
-    {"recompute_granularity": recompute, "data_parallel_sharding_strategy": strategy}
-    for recompute in ("none", "selective", "full")
-    for strategy in ("optim", "optim_grads", "optim_grads_params")
-]
+# Each from the fastest to the leanest, roughly.
+_RECOMPUTATIONS = ("none", "selective", "full")
+_STRATEGIES = ("optim", "optim_grads", "optim_grads_params")
+# Past these, a GPU gains too little to be worth the memory.
+_GPU_MICROBATCH_TOKENS = (1024, 2048, 4096, 6144, 8192, 12288, 16384)
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ def find_options(job: Job, config: Config) -> list[Option]:
 
     Layout flags that the user gave stay as they are.
     """
-    given = {name: getattr(config, name) for name in config.model_fields_set}
+    given = given_in(config)
     options = []
     for sizes in _choices_of_sizes(job, given):
         sized = config.model_copy(update=sizes)
@@ -54,10 +56,14 @@ def find_options(job: Job, config: Config) -> list[Option]:
             placement = Placement.of(sized.replace(), job.blueprint.spec, layout.ranks)
         except UserError:  # the user's own pipeline flags rule it out
             continue
-        options.append(_best_savings(job, sized, sizes, placement, given))
+        options.append(best_savings(job, sized, placement, given, sizes))
     if not options:
         Placement.of(config, job.blueprint.spec, job.machine.ranks)  # which explains why
     return sorted(options, key=_preference)
+
+
+def given_in(config: Config) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in config.model_fields_set}
 
 
 def _preference(option: Option) -> tuple[bool, float]:
@@ -84,17 +90,41 @@ def _choices_of_sizes(job: Job, given: dict[str, Any]) -> Iterator[dict[str, Any
         yield sizes | {"sequence_parallel": given.get("sequence_parallel", is_split)}
 
 
-def _best_savings(
-    job: Job, config: Config, sizes: dict[str, Any], placement: Placement, given: dict[str, Any]
+def best_savings(
+    job: Job,
+    config: Config,
+    placement: Placement,
+    given: dict[str, Any],
+    sizes: dict[str, Any] | None = None,
 ) -> Option:
+    """Return the fastest sharding, recomputation and micro-batch that fit, or else the leanest."""
+    choices: dict[str, Sequence[Any]] = {
+        "data_parallel_sharding_strategy": _STRATEGIES,
+        "recompute_granularity": _RECOMPUTATIONS,
+    }
+    choices |= {name: [given[name]] for name in choices.keys() & given.keys()}
+    if config.micro_batch_size is None:
+        choices["micro_batch_tokens"] = _microbatch_choices(job, config)
     options = []
-    for savings in _SAVINGS:
-        chosen: dict[str, Any] = {name: given.get(name, value) for name, value in savings.items()}
+    for values in product(*choices.values()):
+        chosen = dict(zip(choices, values, strict=True))
         tried = config.model_copy(update=chosen)
         placed = replace(placement, strategy=tried.data_parallel_sharding_strategy)
         memory, cost = estimate_memory(job, tried, placed), estimate_cost(job, tried, placed)
         fits = memory.total <= _USABLE_SHARE * job.machine.memory
-        options.append(Option(sizes | chosen, placement.layout, memory, cost, fits))
-        if options[0].fits:
-            break
+        options.append(Option((sizes or {}) | chosen, placement.layout, memory, cost, fits))
+        if fits and job.machine.device == "cpu":  # There, each saving costs more than the last.
+            return options[-1]
     return min(options, key=_preference)
+
+
+def _microbatch_choices(job: Job, config: Config) -> Sequence[int]:
+    usual = DEFAULT_MICROBATCH_TOKENS[job.machine.device]
+    if config.micro_batch_tokens is not None:
+        return [config.micro_batch_tokens]
+    # aux_loss is defined on micro-batches, and the result must not follow the device's memory.
+    if job.machine.device == "cpu" or "aux_loss" in config.balance_coefficients:
+        return [usual]
+    # The estimate does not know a vision tower's activations.
+    most = usual if job.blueprint.spec.vision else math.inf
+    return [tokens for tokens in _GPU_MICROBATCH_TOKENS if tokens <= most]
