@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -101,10 +102,8 @@ class DeltaNet(Sublayer):
         *parts, gate = columns_of(layers, x, stream)
         parts = [spread(part, stream.subset).unflatten(1, (self._key_heads, -1)) for part in parts]
         read = take(self._recur_over_all_tokens(Projections(*parts), stream), stream.subset)
-        by_value_head = (len(x), -1, self.spec.value_dim)
-        gated = self._gated_norm(
-            read.reshape(by_value_head), gate.view(by_value_head), self.norm.weight, self.spec.eps
-        )
+        read, gate = (part.reshape(len(x), -1, self.spec.value_dim) for part in (read, gate))
+        gated = self._gated_norm(read, gate, cast(Tensor, self.norm.weight), self.spec.eps)
         return self.output(gated.flatten(1), stream)
 
     def _recur_over_all_tokens(self, x: Projections, stream: Stream) -> Tensor:
