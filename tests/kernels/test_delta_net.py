@@ -87,6 +87,7 @@ def error_in_the_trial(dtype):
 
 @needs_fla
 @pytest.mark.slow
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize(("dtype", "most"), [(torch.bfloat16, 2.5e-2), (torch.float16, 1e-2)])
 def test_fla_passes_the_trial_with_half_the_tolerance_to_spare(dtype, most):
     assert interpreted(error_in_the_trial, dtype) < most
@@ -138,13 +139,13 @@ def test_a_model_has_the_same_gradients_with_fla(tiny, settings):
     assert_tensors_match(actual[1], expected[1], tolerance=1e-4)
 
 
-def launch(lengths):
-    results_of(fla_recurrence, random_inputs(BF16, QWEN, sum(lengths)), Documents(lengths, CPU))
+def launch(sizes, lengths):
+    results_of(fla_recurrence, random_inputs(BF16, sizes, sum(lengths)), Documents(lengths, CPU))
 
 
 def kernels_compiled_for_hopper():
     kernels = hopper.pretend_to_have_an_h100()
-    launch((70, 1, 57))
+    launch(QWEN, (70, 1, 57))
     return kernels
 
 
@@ -154,20 +155,21 @@ def test_flas_kernels_compile_for_hopper():
     kernels = in_fresh_process(kernels_compiled_for_hopper)
     names = " ".join(kernel.name for kernel in kernels if kernel.uses_wgmma)
     assert "fwd_kernel_h" in names and "bwd_kernel_dhu" in names
+    assert len({kernel.name for kernel in kernels}) == 16
     assert max(kernel.shared_bytes for kernel in kernels) <= hopper.SHARED_BYTES
 
 
 def kernels_of_the_trial_and_after_it():
-    kernels = hopper.pretend_to_have_an_h100(compiles=False)
-    DELTA_RULE.trial(fla_recurrence, BF16, QWEN)
+    kernels, sizes = hopper.pretend_to_have_an_h100(compiles=False), QWEN._replace(key_heads=2)
+    DELTA_RULE.trial(fla_recurrence, BF16, sizes)
     count = len(kernels)
     for lengths in [(2,), (64,), (33, 7), (300, 20, 5, 1, 9), (16,) * 17]:
-        launch(lengths)
+        launch(sizes, lengths)
     return kernels[:count], kernels[count:]
 
 
 @needs_fla
-def test_the_trial_compiles_all_that_any_length_needs():
+def test_the_trial_compiles_all_that_two_or_more_tokens_need():
     in_the_trial, later = in_fresh_process(kernels_of_the_trial_and_after_it)
     assert in_the_trial and not later
 

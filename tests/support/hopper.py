@@ -37,8 +37,8 @@ def pretend_to_have_an_h100(*, compiles=True):
     torch.cuda.get_device_name = lambda *_: "NVIDIA H100"
     torch.cuda.get_device_capability = lambda *_: (9, 0)
 
-    # Of the tiles that suit this GPU, the tuner takes the first, as nothing can be timed.
-    Autotuner._bench = lambda *_, **__: 0
+    # Nothing can be timed, so the tuner takes the first tile with the four warps that wgmma needs.
+    Autotuner._bench = lambda *_, config, **__: int(config.num_warps < 4)
     os.environ["FLA_CACHE_RESULTS"] = "0"
 
     plain_run, plain_compile, kernels = JITFunction.run, JITFunction._do_compile, []
