@@ -108,6 +108,7 @@ class MediaShare:
     grids: tuple[Grid, ...]
     rows: Tensor  # where their features go in the table
     table_rows: int  # one for each visual token of the stream, after a row of zeros for text
+    arguments: Mapping[str, Any] | None = None  # the tower's, if they were worked out beforehand
 
 
 @dataclass(frozen=True)

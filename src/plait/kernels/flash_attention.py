@@ -91,7 +91,7 @@ def _varlen_shares_keys() -> bool:
     return "enable_gqa" in inspect.signature(varlen_attn).parameters
 
 
-def _version_2_lacks(target: Target, sizes: AttentionSizes) -> str | None:
+def version_2_lacks(target: Target, sizes: AttentionSizes) -> str | None:
     if sizes.head_dim % 8 or sizes.head_dim > _WIDEST_HEAD:
         return f"a head size that 8 divides, up to {_WIDEST_HEAD}"
     if target.dtype == torch.float32:
@@ -100,7 +100,7 @@ def _version_2_lacks(target: Target, sizes: AttentionSizes) -> str | None:
 
 
 def _version_3_lacks(target: Target, sizes: AttentionSizes) -> str | None:
-    if lack := _version_2_lacks(target, sizes):
+    if lack := version_2_lacks(target, sizes):
         return lack
     if sizes.has_dropout:
         return "--attention_dropout 0"
@@ -134,7 +134,7 @@ ATTENTION: Operation[Attend] = Operation(
             _version_3_lacks,
             applies=lambda target: target.capability[0] == 9,
         ),
-        Kernel("FlashAttention 2", flash_attention_2, _version_2_lacks),
+        Kernel("FlashAttention 2", flash_attention_2, version_2_lacks),
     ),
     twin=Kernel("SDPA for each document", attention_by_document),
     trial=_trial,

@@ -110,6 +110,8 @@ class Passes:
             numbers=to_device(numbers, device),
             labels={name: to_device(values, device, None) for name, values in labels.items()},
         )
+        if batch.media is not None:
+            batch = replace(batch, media=self._decoders[0].vision.with_arguments(batch.media))
         # Dropout, and frequencies that follow a document's length, make equal prefixes differ.
         limit = self._spec.rotary.fixed_up_to if self._spec.rotary else None
         differ = self._has_dropout or (limit is not None and max(batch.lengths) > limit)

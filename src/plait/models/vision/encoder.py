@@ -1,6 +1,6 @@
 """A tower with Plait's parameters. Every TP and CP rank holds it whole, and encodes a share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from plait.batch import MediaShare
 from plait.kernels.matmul import Matmuls
 from plait.models.layers.context import BuildContext, Stream
 from plait.models.layers.linear import Linear
@@ -52,6 +53,7 @@ class VisionEncoder(nn.Module):
         super().__init__()
         self.spec, self.context, self._current = spec, context, _CurrentStream()
         self.links: list[Link] = []
+        self._kernels = spec.choose_kernels(context.kernels)
         for name, module in spec.build().items():
             self.add_module(name, module)
         tower: Any = self.get_submodule(spec.modules[0])
@@ -78,6 +80,12 @@ class VisionEncoder(nn.Module):
             for kind, spec in specs.items():
                 declare(module, kind, spec)
         self.links.append(Link(f"model.{name}", (f"vision.{name}",)))
+
+    def with_arguments(self, share: MediaShare) -> MediaShare:
+        """Do the host's part of the tower's work. Any thread may, ahead of the pass."""
+        if share.arguments is not None or not share.pixels:
+            return share
+        return replace(share, arguments=self.spec.arguments(self, share.grids, share.rows.device))
 
     def forward(self, stream: Stream, dtype: torch.dtype) -> list[Tensor] | None:
         """For the residual stream's tokens, with zeros for text: the features that replace their
@@ -106,10 +114,16 @@ class VisionEncoder(nn.Module):
         with self._current.set_to(stream):
             if share is not None and share.pixels:
                 pixels = torch.cat([part.to(device, non_blocking=True) for part in share.pixels])
-                features = self.spec.encode(self, pixels.to(dtype), share.grids)
+                features = self._encode(
+                    pixels.to(dtype), self.with_arguments(share).arguments or {}
+                )
                 return table.index_copy(0, share.rows, features)
             if not learns:
                 return table
             # Other ranks wait for this one's gradients, so a blank image gives it zeros.
             shape, grid = self.spec.blank()
-            return table + self.spec.encode(self, table.new_zeros(shape), [grid])[:0].sum()
+            arguments = self.spec.arguments(self, [grid], device)
+            return table + self._encode(table.new_zeros(shape), arguments)[:0].sum()
+
+    def _encode(self, pixels: Tensor, arguments: Mapping[str, Any]) -> Tensor:
+        return self.spec.encode(self, pixels, {**arguments, **self._kernels})

@@ -2,14 +2,42 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from plait.batch import Grid
+from plait.kernels.attention import Documents
+from plait.kernels.image_attention import IMAGE_ATTENTION, AttendToImages
+from plait.kernels.table import KernelTable
+from plait.parallel.transfer import to_device
+
+# In transformers' registry. It builds no mask for a name of ours, and so reads none on the host.
+_ATTENTION = "plait_vision"
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    scaling: float,
+    images: Documents | None = None,
+    image_attention: AttendToImages | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """From [batch, heads, patches, dim] to [batch, patches, heads, dim]."""
+    if images is None or image_attention is None:  # These are tiles, all of one size.
+        return F.scaled_dot_product_attention(query, key, value, scale=scaling).transpose(
+            1, 2
+        ), None
+    q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
+    return image_attention(q, k, v, images, scaling)[None], None
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,8 +52,18 @@ class VisionSpec(ABC):
         """Further features of each token, of which number j is added after layer j."""
         return 0
 
+    def choose_kernels(self, kernels: KernelTable) -> dict[str, Any]:
+        """Arguments for `encode` that are the same at every call."""
+        return {}
+
+    def arguments(
+        self, modules: Any, grids: Sequence[Grid], device: torch.device
+    ) -> dict[str, Any]:
+        """Those that follow from the images' sizes. Any thread may work them out beforehand."""
+        return {}
+
     @abstractmethod
-    def encode(self, modules: Any, pixels: Tensor, grids: Sequence[Grid]) -> Tensor:
+    def encode(self, modules: Any, pixels: Tensor, arguments: Mapping[str, Any]) -> Tensor:
         """[visual tokens, (1 + deepstack) × hidden]"""
 
     @abstractmethod
@@ -44,8 +82,9 @@ class VisionSpec(ABC):
 
     def build(self) -> dict[str, nn.Module]:
         """With parameters on the meta device, and buffers that have their values."""
-        from transformers import AutoModel
+        from transformers import AttentionInterface, AutoModel
 
+        AttentionInterface.register(_ATTENTION, _attend)
         config = copy.deepcopy(self.config)
         config.text_config.num_hidden_layers = 0  # the decoder is Plait's
         config.vision_config.attention_dropout = 0.0
@@ -54,7 +93,9 @@ class VisionSpec(ABC):
             return nn.Parameter(parameter.to("meta"))
 
         with nn.modules.module.register_module_parameter_registration_hook(on_meta):
-            model = AutoModel.from_config(config, attn_implementation="sdpa", dtype=torch.float32)
+            model = AutoModel.from_config(
+                config, attn_implementation=_ATTENTION, dtype=torch.float32
+            )
         return {name: model.get_submodule(name) for name in self.modules}
 
 
@@ -70,10 +111,41 @@ class QwenVision(VisionSpec):
             return 0
         return len(self.config.vision_config.deepstack_visual_indexes)
 
-    def encode(self, modules: Any, pixels: Tensor, grids: Sequence[Grid]) -> Tensor:
-        merge = self.config.vision_config.spatial_merge_size
+    def choose_kernels(self, kernels: KernelTable) -> dict[str, Any]:
+        vision = self.config.vision_config
+        head_dim = vision.hidden_size // vision.num_heads
+        return {"image_attention": kernels.choose(IMAGE_ATTENTION, head_dim)}
+
+    def arguments(
+        self, modules: Any, grids: Sequence[Grid], device: torch.device
+    ) -> dict[str, Any]:
+        """Left to itself, the tower would work these out on the device, and wait for each."""
+        from transformers import vision_utils
+
+        tower, merge = modules.visual, self.config.vision_config.spatial_merge_size
         patches = torch.tensor(grids) * torch.tensor([1, merge, merge])
-        output = modules.visual(pixels, grid_thw=patches.to(pixels.device), return_dict=True)
+        indices, weights = vision_utils.get_vision_interpolation_indices_and_weights(
+            patches,
+            num_grid_per_side=tower.num_grid_per_side,
+            mode=tower.interpolation_mode,
+            align_corners=tower.interpolation_align_corners,
+            spatial_merge_size=merge,
+        )
+        lengths = [
+            rows * columns for count, rows, columns in patches.tolist() for _ in range(count)
+        ]
+        return {
+            "grid_thw": patches,
+            "interp_indices": to_device(indices, device),
+            "interp_weights": to_device(weights, device, torch.float32),
+            "position_ids": to_device(vision_utils.get_vision_position_ids(patches, merge), device),
+            # The tower calls `_attend` once for each of these spans, so it is told of only one.
+            "cu_seqlens": torch.tensor([0, sum(lengths)], dtype=torch.int32),
+            "images": Documents(tuple(lengths), device),
+        }
+
+    def encode(self, modules: Any, pixels: Tensor, arguments: Mapping[str, Any]) -> Tensor:
+        output = modules.visual(pixels, **arguments, return_dict=True)
         deep = output.deepstack_features if self.deepstack else ()
         return torch.cat([output.pooler_output, *deep], dim=1)
 
@@ -94,9 +166,12 @@ class IdeficsVision(VisionSpec):
     modules = ("vision_model", "connector")
     aligner = ("connector.",)
 
-    def encode(self, modules: Any, pixels: Tensor, grids: Sequence[Grid]) -> Tensor:
-        states = modules.vision_model(pixel_values=pixels, return_dict=True).last_hidden_state
-        return modules.connector(states).flatten(0, 1)
+    def encode(self, modules: Any, pixels: Tensor, arguments: Mapping[str, Any]) -> Tensor:
+        sides = (side // self.config.vision_config.patch_size for side in pixels.shape[2:])
+        # Left to itself, the tower would make this on the host, and wait for its copy.
+        is_patch = pixels.new_ones(len(pixels), *sides, dtype=torch.bool)
+        output = modules.vision_model(pixels, patch_attention_mask=is_patch, return_dict=True)
+        return modules.connector(output.last_hidden_state).flatten(0, 1)
 
     def blank(self) -> tuple[tuple[int, ...], Grid]:
         vision = self.config.vision_config
