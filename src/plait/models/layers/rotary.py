@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
 from plait.batch import Microbatch
+from plait.parallel.transfer import to_device
 
 TINY_HEAD_DIM = 8
 
@@ -31,7 +33,7 @@ class RotarySpec:
 
 class Rotary:
     def __init__(self, spec: RotarySpec) -> None:
-        self._spec = spec
+        self._spec, self._frequencies = spec, lru_cache(4096)(spec.frequencies)
         self._fixed, self._factor = spec.frequencies(1)
         rounds, axes = torch.arange(len(self._fixed)) // 3, torch.arange(len(self._fixed)) % 3
         self._axes = axes * (rounds < torch.tensor(spec.sections or (0, 0, 0))[axes])
@@ -39,14 +41,16 @@ class Rotary:
     def __call__(self, batch: Microbatch, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """cos and sin, [tokens, 1, head_dim / 2]."""
         device, limit = batch.positions.device, self._spec.fixed_up_to
-        frequencies = self._fixed = self._fixed.to(device)
+        if self._fixed.device != device:
+            self._fixed = to_device(self._fixed, device, torch.float32)
+            self._axes = to_device(self._axes, device)
+        frequencies = self._fixed
         if limit is not None and max(batch.lengths) > limit:
             # By document, or the result would depend on what shares the micro-batch.
-            table = torch.stack([self._spec.frequencies(length)[0] for length in batch.lengths])
-            frequencies = table.to(device)[batch.documents]
+            table = torch.stack([self._frequencies(length)[0] for length in batch.lengths])
+            frequencies = to_device(table, device, torch.float32)[batch.documents]
         positions = batch.positions[:, None]
         if self._spec.sections is not None and batch.coordinates is not None:
-            self._axes = self._axes.to(device)
             positions = batch.coordinates[:, self._axes]
         angles = (positions.float() * frequencies)[:, None]
         return (angles.cos() * self._factor).to(dtype), (angles.sin() * self._factor).to(dtype)
