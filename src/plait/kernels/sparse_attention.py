@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from plait.kernels.attention import masked_attention, visible_keys
+from plait.kernels.attention import document_attention, masked_attention, visible_keys
+from plait.kernels.table import Kernel, Operation, Target
 
 # Queries whose scores exist at once, which keeps memory linear in the length.
 _QUERY_BLOCK = 256
@@ -20,8 +22,42 @@ class Index(NamedTuple):
     keys: Tensor  # [tokens, dim]
 
 
+# From scores [queries, keys] and a count to a mask of each query's best keys. ReLU makes ties
+# common, and they go to the earlier key, so that the choice is the same on every device.
+Select = Callable[[Tensor, int], Tensor]
+
+
+def select_by_sorting(scores: Tensor, count: int) -> Tensor:
+    best = scores.argsort(dim=1, descending=True, stable=True)[:, :count]
+    return torch.zeros_like(scores, dtype=torch.bool).scatter_(1, best, True)
+
+
+def select_by_threshold(scores: Tensor, count: int) -> Tensor:
+    """A top-k may return any of the tied keys, but its lowest score is always the same."""
+    lowest = scores.topk(count, sorted=False).values.amin(1, keepdim=True)
+    is_better, is_tied = ~(scores <= lowest), scores == lowest  # A NaN hides no key.
+    room = count - is_better.sum(1, keepdim=True, dtype=torch.int32)
+    return is_better | (is_tied & (is_tied.cumsum(1, dtype=torch.int32) <= room))
+
+
+def _trial(select: Select, target: Target) -> list[Tensor]:
+    (scores,) = target.random((64, 3000), dtype=torch.float32)
+    return [select(scores.round(), 2048).float()]
+
+
+_SLOW = "then dense attention with a mask: slow on a GPU, and quadratic in a document's length"
+SPARSE_ATTENTION: Operation[Select] = Operation(
+    "sparse attention",
+    fast=(Kernel(f"top-k, {_SLOW}", select_by_threshold, devices=("cpu", "cuda")),),
+    twin=Kernel(f"a sort, {_SLOW}", select_by_sorting),
+    trial=_trial,
+    tolerance=1e-9,  # Not one key may differ.
+)
+
+
 @dataclass(frozen=True)
 class SparseAttention:
+    select: Select
     scale: float
     top_k: int
     dropout: float = 0.0
@@ -35,6 +71,11 @@ class SparseAttention:
 
         There may be more keys than queries, which are then the document's last tokens.
         """
+        if len(k) <= self.top_k and self.mean_over_heads is None and not self.dropout:
+            # Every key is chosen. The causal kernels need values as wide as the queries.
+            wide = F.pad(v, (0, max(q.shape[-1] - v.shape[-1], 0)))
+            output = document_attention(q, k, wide, self.scale)[..., : v.shape[-1]]
+            return output, q.new_zeros(len(q), dtype=torch.float32)
         results = []
         end = len(k) - len(q)
         for blocks in zip(*(x.split(_QUERY_BLOCK) for x in (q, *index[:2])), strict=True):
@@ -50,18 +91,17 @@ class SparseAttention:
     def _block(
         self, q: Tensor, index_q: Tensor, weights: Tensor, k: Tensor, v: Tensor, index_k: Tensor
     ) -> tuple[Tensor, Tensor]:
-        causal = visible_keys(len(q), len(k), None, q.device)
-        by_head = torch.einsum("qhd,kd->qhk", index_q.float(), index_k.float()).relu()
-        scores = torch.einsum("qh,qhk->qk", weights.float(), by_head)
-        selected = causal
+        selected = causal = visible_keys(len(q), len(k), None, q.device)
+        if len(k) > self.top_k or self.mean_over_heads is not None:
+            with torch.set_grad_enabled(torch.is_grad_enabled() and bool(self.mean_over_heads)):
+                by_head = torch.einsum("qhd,kd->qhk", index_q.float(), index_k.float()).relu()
+                scores = torch.einsum("qh,qhk->qk", weights.float(), by_head)
         if len(k) > self.top_k:
-            # ReLU makes ties common. A stable sort gives them to the earlier key on every device.
             ranking = scores.detach().masked_fill(~causal, -torch.inf)
-            best = ranking.argsort(dim=1, descending=True, stable=True)[:, : self.top_k]
-            selected = torch.zeros_like(causal).scatter_(1, best, True) & causal
+            selected = self.select(ranking, self.top_k) & causal
         output = masked_attention(q, k, v, selected, self.scale, self.dropout)
         if self.mean_over_heads is None:
-            return output, scores.new_zeros(len(q))
+            return output, q.new_zeros(len(q), dtype=torch.float32)
 
         hidden = ~(selected if self.selected_only else causal)
         with torch.no_grad():

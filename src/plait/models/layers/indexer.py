@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from plait.batch import Stat
 from plait.kernels.rotary import rotate
-from plait.kernels.sparse_attention import Index, SparseAttention
+from plait.kernels.sparse_attention import SPARSE_ATTENTION, Index, SparseAttention
 from plait.models.layers.context import BuildContext, Stream
 from plait.models.layers.linear import CopiedLinear
 from plait.models.layers.norm import NormSpec
@@ -37,6 +37,7 @@ class Indexer(nn.Module):
         """`heads` and `scale` are the main attention's."""
         super().__init__()
         self.spec, self.context, self._heads, self._scale = spec, context, heads, scale
+        self._select = context.kernels.choose(SPARSE_ATTENTION)
         self.q = CopiedLinear(context, q_rank, spec.heads * spec.head_dim)
         self.k = CopiedLinear(context, context.hidden_size, spec.head_dim)
         self.key_norm = NormSpec("layer", 1e-6).build(spec.head_dim, partial_gradient=True)
@@ -57,7 +58,12 @@ class Indexer(nn.Module):
         learns = stream.run.step is not None and INDEXER_LOSS in options.layer_losses
         mean = partial(self._mean_over_heads, real_heads(q.shape[1], cp)) if learns else None
         sparse = SparseAttention(
-            self._scale, self.spec.top_k, dropout, mean, options.indexer_loss_is_sparse
+            self._select,
+            self._scale,
+            self.spec.top_k,
+            dropout,
+            mean,
+            options.indexer_loss_is_sparse,
         )
         if stream.run.cache is not None:
             return sparse(q, k, v, index)[0]
