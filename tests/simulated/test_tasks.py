@@ -124,6 +124,8 @@ def test_sparse_attention(shape, run, coefficient):
     ],
 )
 def test_vision(tiny, run, tmp_path, variant, settings):
+    if variant == "smolvlm":  # Older towers index their positions with a mask, and wait for that.
+        pytest.importorskip("transformers", minversion="5.27")
     rows = write_image_rows(tmp_path / "rows")
     check(simulate(run, model=tiny(variant), dataset=rows, **settings))
 

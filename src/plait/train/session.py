@@ -4,7 +4,6 @@ import copy
 import datetime
 import shutil
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -38,16 +37,17 @@ class Session:
     ) -> None:
         self._world, self._setup, self._engine, self._objective = world, setup, engine, objective
         self._stop_reason: str | None = None
+        # A stream is tokenised on another thread, and a call that truncates changes the tokenizer.
+        is_in_use = setup.config.streaming
+        self._tokenizer = copy.deepcopy(setup.tokenizer) if is_in_use else setup.tokenizer
 
     @property
     def config(self) -> Config:
         return self._setup.config
 
-    @cached_property
+    @property
     def tokenizer(self) -> Any:
-        # A stream is tokenised on another thread, and a call with padding changes the tokenizer.
-        tokenizer = self._setup.tokenizer
-        return copy.deepcopy(tokenizer) if self.config.streaming else tokenizer
+        return self._tokenizer
 
     @property
     def is_main(self) -> bool:
