@@ -24,9 +24,11 @@ from plait.objectives.language_model import LanguageModelObjective
 from plait.train.flops import FlopCounter
 from plait.train.planning.fitting import job_here
 from plait.train.planning.memory import estimate_memory
+from plait.train.planning.search import given_in
 from simulator import jobs, prices, simulated_gpu
 
 MICROBATCHES = 2
+LARGEST_MICROBATCH = 16384  # tokens
 USABLE_SHARE = 0.9
 
 
@@ -47,15 +49,25 @@ CASES = {
 
 
 def plan(gpu, model, case, flags):
-    """Plait's set-up for the global batch that makes two of its own micro-batches."""
-    given = ["--model", str(model), "--max_length", str(case.length), "--layout", "auto"]
+    """Return the set-up for the largest global batch that Plait takes in two micro-batches."""
+    given = ["--model", str(model), "--max_length", str(case.length)]
     config, _ = parse(Config, [*given, *case.flags, *flags], command="sft")
-    settings = {name: getattr(config, name) for name in config.model_fields_set}
+    settings = given_in(config)
     if "global_batch_size" in settings:
         return jobs.prepare(gpu, **settings)
-    roomy = jobs.prepare(gpu, **settings, global_batch_size=64 * case.gpus)
-    documents = roomy.microbatch_tokens // case.length * roomy.placement.layout.dp
-    return jobs.prepare(gpu, **settings, global_batch_size=MICROBATCHES * documents)
+    for documents in range(LARGEST_MICROBATCH // case.length, 0, -1):
+        size = MICROBATCHES * documents * case.gpus
+        setup = jobs.prepare(gpu, **settings, global_batch_size=size)
+        if (
+            job_of(gpu, setup).microbatches(setup.config, setup.placement.layout).number
+            == MICROBATCHES
+        ):
+            return setup
+    sys.exit(f"No global batch makes {MICROBATCHES} micro-batches. Give --global_batch_size.")
+
+
+def job_of(gpu, setup):
+    return job_here(gpu.world, setup.config, setup.source.blueprint, setup.dtype, None)
 
 
 def simulate(name, model, flags, has_extras):
@@ -71,7 +83,7 @@ def simulate(name, model, flags, has_extras):
         with gpu.tracing() as trace:
             engine.forward_backward(samples, objective)
             engine.optim_step()
-        job = job_here(gpu.world, config, blueprint, setup.dtype, None)
+        job = job_of(gpu, setup)
 
     useful_flops = FlopCounter(blueprint)(samples) / case.gpus
     memory = gpu.memory.peak + prices.RUNTIME_BYTES
@@ -87,10 +99,11 @@ def simulate(name, model, flags, has_extras):
         },
         "estimated_memory_gb": round(memory / 1e9, 1),
         "planned_memory_gb": round(estimate_memory(job, config, setup.placement).total / 1e9, 1),
+        "global_batch_size": config.global_batch_size,
         "layout": str(setup.placement.layout),
         "sharding": config.data_parallel_sharding_strategy,
         "recompute": config.recompute_granularity,
-        "microbatches_and_tokens": job.microbatches(config, setup.placement.layout),
+        "microbatches_and_tokens": job.microbatches(config, setup.placement.layout)[:2],
     }
 
 

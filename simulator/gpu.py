@@ -33,7 +33,8 @@ class Gpu:
         self.timeline, self.memory, self.layers = Timeline(), Memory(), Layers()
         # By compiled step, the signatures that dynamo would compile it for.
         self.compilations: defaultdict[str, set] = defaultdict(set)
-        self.requests: list[Any] = []
+        self.requests: list[Any] = []  # of every collective
+        self.holding: list[Any] = []  # those that keep tensors alive
         self.cleanup = ExitStack()
         self.dispatcher = Dispatcher(self)
         self._traces: list[Trace] = []

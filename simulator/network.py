@@ -58,12 +58,18 @@ def joined(rank: int, size: int) -> Iterator[None]:
 
 
 class _Work(dist.Work):
-    """Like NCCL's, it keeps its tensors until it is waited for, and does not block the host."""
+    """Like NCCL's, it keeps its tensors until it is waited for or over, and blocks no host."""
 
     def __init__(self, gpu: "Gpu", end: float, tensors: list[Tensor]) -> None:
         super().__init__()
         self._gpu, self._end, self._tensors = gpu, end, tensors
         gpu.requests.append(self)  # C++ does not keep the Python half alive.
+        gpu.holding = [work for work in gpu.holding if work._still_holds()] + [self]
+
+    def _still_holds(self) -> bool:
+        if self._end <= self._gpu.timeline.host:
+            self._tensors = []
+        return bool(self._tensors)
 
     def wait(self, timeout: Any = None) -> bool:
         self._gpu.timeline.current.wait_until(self._end)

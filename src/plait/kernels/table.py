@@ -96,15 +96,21 @@ class KernelTable:
             self._chosen[operation, sizes] = self._find(operation, sizes)
         return self._chosen[operation, sizes][0]
 
+    def expects_fast(self, operation: Operation, *sizes: Any) -> bool:
+        """Whether a fast kernel will be chosen, unless it fails its trial."""
+        return any(not kernel.lacks(self.target, *sizes) for kernel in self._candidates(operation))
+
     @property
     def choices(self) -> list[Choice]:
         return list(dict.fromkeys(choice for _, choice in self._chosen.values()))
 
+    def _candidates(self, operation: Operation[F]) -> list[Kernel[F]]:
+        target, kernels = self.target, () if self._plain else operation.fast
+        return [k for k in kernels if target.device.type in k.devices and k.applies(target)]
+
     def _find(self, operation: Operation[F], sizes: tuple) -> tuple[F, Choice]:
         advice, failures = None, []
-        for kernel in () if self._plain else operation.fast:
-            if self.target.device.type not in kernel.devices or not kernel.applies(self.target):
-                continue
+        for kernel in self._candidates(operation):
             if lack := kernel.lacks(self.target, *sizes):
                 advice = f"{kernel.name} is faster, and needs {lack}"
             elif failure := self._failure_of(kernel, operation, sizes):

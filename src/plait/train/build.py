@@ -82,14 +82,10 @@ def _fit(
     world: World, config: Config, blueprint: Blueprint, dtype: torch.dtype, data: Data | None
 ) -> tuple[Config, list[str], int]:
     job = fitting.job_here(world, config, blueprint, dtype, data)
-    notes = list(devices.notes(config, world.device))
-    if config.layout == "auto":
-        config, choice = fitting.choose_layout(job, config)
-        notes.append(choice)
+    config, choices = fitting.choose_settings(job, config)
     placement = Placement.of(config, blueprint.spec, world.size)
-    config, choices = fitting.choose_savings(job, config, placement)
-    placement = replace(placement, strategy=config.data_parallel_sharding_strategy)
-    notes += [*choices, fitting.describe_fit(job, config, placement)]
+    notes = [*devices.notes(config, world.device), *choices]
+    notes.append(fitting.describe_fit(job, config, placement))
     return config, notes, job.microbatches(config, placement.layout).tokens
 
 

@@ -32,6 +32,10 @@ class DeltaNetSpec:
     def build(self, context: BuildContext, layer: int) -> Sublayer:
         return DeltaNet(self, context, layer)
 
+    def sizes(self, key_heads: int) -> Sizes:
+        sharing = self.value_heads // self.key_heads
+        return Sizes(key_heads, sharing, self.key_dim, self.value_dim, self.convolution_width)
+
     def flops(self, hidden_size: int, length: int) -> float:
         keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
         projections = 2 * hidden_size * (2 * keys + 3 * values + 2 * self.value_heads)
@@ -89,12 +93,10 @@ class DeltaNet(Sublayer):
         self.output = RowLinear(context, values, bias=False)
 
         # After the CP ranks' exchange, each has an equal share of the heads, zero heads included.
-        share = math.ceil(self._key_heads / context.cp.size)
-        sharing = spec.value_heads // spec.key_heads
-        sizes = Sizes(share, sharing, spec.key_dim, spec.value_dim, spec.convolution_width)
+        sizes = spec.sizes(math.ceil(self._key_heads / context.cp.size))
         self._recurrence = context.kernels.choose(DELTA_RULE, sizes)
         self._gated_norm = context.kernels.choose(
-            GATED_NORM, self._key_heads * sharing, spec.value_dim, spec.eps
+            GATED_NORM, self._key_heads * sizes.sharing, spec.value_dim, spec.eps
         )
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:

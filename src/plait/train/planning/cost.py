@@ -25,7 +25,10 @@ _RATES = {
 }
 _RECOMPUTATION = {"none": 1.0, "selective": 1.03, "full": 4 / 3}
 _OPS_PER_LAYER = {"dense": 70, "adapters": 50, "experts": 190}  # forward and backward
-_EXPOSED_SHARE = {"EP": 0.3, "PP": 0.5, "DP": 0.1}  # at least; the rest overlaps with computation
+_PASSES_OVER_ROWS = 16  # to sort, activate and sum the experts' rows, forward and backward
+# The least share of its traffic's time that a parallelism adds to a step. TP and CP overlap with
+# nothing, and also leave smaller kernels.
+_EXPOSED_SHARE = {"TP": 1.5, "CP": 1.5, "EP": 0.3, "PP": 0.5, "DP": 0.1}
 
 
 @dataclass(frozen=True)
@@ -39,8 +42,9 @@ def estimate_cost(job: Job, config: Config, placement: Placement) -> Cost:
     layout, rates = placement.layout, _RATES[job.machine.device]
     number = job.microbatches(config, layout).number
     tokens = -(-config.global_batch_size // layout.dp) * job.sample_tokens / layout.cp
-    compute = _flops_per_token(job, config, placement) * tokens / layout.tp / rates.flops
-    busy = compute
+    per_token = _flops_per_token(job, config, placement) / rates.flops
+    per_token += _routed_bytes_per_token(job, config) / layout.pp / rates.memory
+    busy = compute = per_token * tokens / layout.tp
 
     traffic = _activation_traffic(job, config, layout, tokens)
     # Each group's ranks lie within this many neighbours.
@@ -48,11 +52,11 @@ def estimate_cost(job: Job, config: Config, placement: Placement) -> Cost:
     for name, sent in traffic.items():
         is_near = reach[name] <= job.machine.ranks_per_node
         seconds = sent / (rates.near if is_near else rates.far)
-        busy += max(seconds * _EXPOSED_SHARE.get(name, 1), seconds - compute / 4)
+        busy += max(seconds * _EXPOSED_SHARE[name], seconds - compute / 4)
 
     traffic["DP"], seconds, copied = _weight_traffic(job, placement, number)
     # Traffic that comes once a step can hide behind one micro-batch only.
-    cover = 0.8 * compute / (1 if placement.strategy.startswith("optim_grads") else number)
+    cover = 0.9 * busy / (1 if placement.strategy.startswith("optim_grads") else number)
     busy += max(seconds * _EXPOSED_SHARE["DP"], seconds - cover) + copied / rates.memory
     busy = max(busy, number * _ops_per_microbatch(job, config) / layout.pp * rates.launch)
 
@@ -63,14 +67,19 @@ def estimate_cost(job: Job, config: Config, placement: Placement) -> Cost:
 
 def _flops_per_token(job: Job, config: Config, placement: Placement) -> float:
     """Return those of the busiest PP rank, forward and backward."""
-    spec, pp = job.blueprint.spec, placement.layout.pp
-    length = max(1, round(min(job.sample_tokens, job.longest)))
-    flops = [0.0] * pp
+    flops = [0.0] * placement.layout.pp
     for stage in placement.stages:
-        layers = sum(spec.layers[index].flops(spec.hidden_size, length) for index in stage.layers)
-        flops[stage.index % pp] += layers * _RECOMPUTATION[config.recompute_granularity]
-        flops[stage.index % pp] += spec.head_flops(length) * stage.is_last
-    return (2 if job.blueprint.lora else 3) * max(flops) / length
+        layers = sum(job.flops_per_token[index] for index in stage.layers)
+        layers *= _RECOMPUTATION[config.recompute_granularity]
+        flops[stage.index % len(flops)] += layers + job.flops_per_token[-1] * stage.is_last
+    return (2 if job.blueprint.lora else 3) * max(flops)
+
+
+def _routed_bytes_per_token(job: Job, config: Config) -> float:
+    spec = job.blueprint.spec
+    rows = len(spec.expert_layers) * (spec.router.top_k if spec.router else 0)
+    passes = _PASSES_OVER_ROWS * _RECOMPUTATION[config.recompute_granularity]
+    return rows * spec.hidden_size * job.machine.value_bytes * passes
 
 
 def _ops_per_microbatch(job: Job, config: Config) -> float:
@@ -113,17 +122,16 @@ def _weight_traffic(
         "optim_grads_params": ((4 + 2 * value) * microbatches, 2 * value * microbatches),
     }[placement.strategy]
     sent = near = far = copied = 0.0
-    for unit in job.parameters.values():
-        for kind, count in unit.items():
-            holders, here = holders_of(kind, layout), local_count(kind, count, layout) / layout.pp
-            size = here * (trained if kind.is_trained else frozen) * (holders > 1)
-            # FSDP copies what it sends or receives, and every micro-batch reads the weights twice.
-            copied += 2 * size + here * microbatches * 2 * value
-            sent += size * _to_others(holders)
-            # Holders on one node pool their network cards. With EP as wide as a node, an expert
-            # has one holder there.
-            apart = layout.ep if kind.is_expert else layout.tp
-            on_node = min(holders, math.ceil(machine.ranks_per_node / apart))
-            near += size * _to_others(holders) * (on_node > 1) / rates.near
-            far += size * _to_others(holders) * (on_node < holders) / on_node / rates.far
+    for kind, count in job.totals.items():
+        holders, here = holders_of(kind, layout), local_count(kind, count, layout) / layout.pp
+        size = here * (trained if kind.is_trained else frozen) * (holders > 1)
+        # FSDP copies what it moves. Each micro-batch reads the weights, and adds to the gradients.
+        copied += 2 * size + here * microbatches * (2 * value + 8 * kind.is_trained)
+        sent += size * _to_others(holders)
+        # Holders on one node pool their network cards. With EP as wide as a node, an expert has
+        # only one holder there.
+        apart = layout.ep if kind.is_expert else layout.tp
+        on_node = min(holders, math.ceil(machine.ranks_per_node / apart))
+        near += size * _to_others(holders) * (on_node > 1) / rates.near
+        far += size * _to_others(holders) * (on_node < holders) / on_node / rates.far
     return sent, max(near, far), copied

@@ -12,15 +12,25 @@ from plait.config.base import spell
 from plait.data import Data
 from plait.data.packing import lengths_of
 from plait.errors import PlaitError
+from plait.kernels.recurrence import DELTA_RULE
+from plait.kernels.table import KernelTable
 from plait.models.blueprint import Blueprint
+from plait.models.layers.delta_net import DeltaNetSpec
 from plait.parallel.world import World
 from plait.train import devices
 from plait.train.placement import Placement
 from plait.train.planning.job import Job, Machine
 from plait.train.planning.memory import GIB, estimate_memory
-from plait.train.planning.search import best_savings, find_options, given_in
+from plait.train.planning.search import find_options, given_in
 
-_SAVINGS = ("data_parallel_sharding_strategy", "recompute_granularity", "micro_batch_tokens")
+_SIZES = (
+    "tensor_model_parallel_size",
+    "sequence_parallel",
+    "context_parallel_size",
+    "pipeline_model_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "expert_model_parallel_size",
+)
 
 
 def job_here(
@@ -30,7 +40,11 @@ def job_here(
     ranks_here = max(world.gather(world.local_size))
     memory = min(world.gather(devices.memory_bytes(world.device, ranks_here)))
     memory_allowed = config.gpu_memory * GIB if config.gpu_memory else memory
-    machine = Machine(world.device.type, world.size, ranks_here, memory_allowed, dtype.itemsize)
+    has_fla = all(
+        world.gather(_runs_fla(blueprint, devices.kernel_table(config, world.device, dtype)))
+    )
+    device = world.device.type
+    machine = Machine(device, world.size, ranks_here, memory_allowed, dtype.itemsize, has_fla)
     sets = [account.samples for account in data.training if account.samples] if data else []
     if data is None or not sets:
         return job_without_data(config, blueprint, machine)
@@ -38,6 +52,12 @@ def job_here(
     longest = max(int(lengths.max()), data.max_length * config.streaming)
     typical = float(lengths.sum()) / sum(map(len, sets))
     return Job(blueprint, machine, longest, typical, _has_reference(config, blueprint))
+
+
+def _runs_fla(blueprint: Blueprint, kernels: KernelTable) -> bool:
+    mixers = {layer.mixer for layer in blueprint.spec.layers}
+    sizes = [mixer.sizes(mixer.key_heads) for mixer in mixers if isinstance(mixer, DeltaNetSpec)]
+    return any(kernels.expects_fast(DELTA_RULE, each) for each in sizes)
 
 
 def job_without_data(config: Config, blueprint: Blueprint, machine: Machine) -> Job:
@@ -53,23 +73,27 @@ def _has_reference(config: Config, blueprint: Blueprint) -> bool:
     return config.task == "dpo" and (config.ref_model is not None or not is_adapter_alone)
 
 
-def choose_layout(job: Job, config: Config) -> tuple[Config, str]:
-    """With a line for the user."""
-    best = find_options(job, config)[0]
-    sizes = {name: value for name, value in best.settings.items() if name not in _SAVINGS}
-    flags = replace(best, settings=sizes).flags
-    return config.replace(**sizes), f"--layout auto chose {flags or 'data parallelism alone'}"
+def choose_settings(job: Job, config: Config) -> tuple[Config, list[str]]:
+    """Fill in the flags that trade speed for memory, where the user left them out.
 
-
-def choose_savings(job: Job, config: Config, placement: Placement) -> tuple[Config, list[str]]:
-    """Fill in those of the flags that trade speed for memory which the user left out."""
-    given = given_in(config)
-    best = best_savings(job, config, placement, given).settings
-    chosen = {name: value for name, value in best.items() if given.get(name) is None}
-    if placement.layout.ranks == 1:
+    With `--layout auto`, so too the sizes of the parallelisms. Lines for the user come with it.
+    """
+    keep = set() if config.layout == "auto" else set(_SIZES)
+    if job.machine.device == "cuda":  # Without EP, FSDP would gather every expert for each pass.
+        keep.discard("expert_model_parallel_size")
+    best, given = find_options(job, config, keep)[0], given_in(config)
+    chosen = {n: v for n, v in best.settings.items() if n not in keep and given.get(n) is None}
+    sizes = {name: chosen.pop(name) for name in _SIZES if name in chosen}
+    if job.machine.ranks == 1:
         chosen.pop("data_parallel_sharding_strategy", None)
-    flags = " ".join(f"--{name} {spell(value)}" for name, value in chosen.items())
-    return config.replace(**chosen), [f"chosen to fit: {flags}"] if chosen else []
+    savings = " ".join(f"--{name} {spell(value)}" for name, value in chosen.items())
+    layout = replace(best, settings=sizes).flags
+    if config.layout == "auto":
+        lines = [f"--layout auto chose {layout or 'data parallelism alone'}"]
+    else:
+        lines, savings = [], f"{layout} {savings}".strip()
+    lines += [f"chosen to fit: {savings}"] if savings else []
+    return config.replace(**sizes, **chosen), lines
 
 
 def describe_fit(job: Job, config: Config, placement: Placement) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -22,6 +22,7 @@ class Machine:
     ranks_per_node: int
     memory: float  # bytes for each rank
     value_bytes: int  # of the dtype that it computes in
+    has_fla: bool = False  # whose kernels keep less than the delta rule's twin
 
 
 class Kind(NamedTuple):
@@ -35,6 +36,7 @@ class Kind(NamedTuple):
 class Microbatches(NamedTuple):
     number: int  # on each DP rank
     tokens: int  # in the largest, over its CP ranks
+    most: int  # their number in a step of unusually long rows
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,17 @@ class Job:
             kind = Kind(name in self.blueprint.trained, spec.is_expert, is_split)
             counts[number if unit == "layers" else unit][kind] += math.prod(spec.shape)
         return dict(counts)
+
+    @cached_property
+    def totals(self) -> Counter[Kind]:
+        return sum(map(Counter, self.parameters.values()), Counter())
+
+    @cached_property
+    def flops_per_token(self) -> list[float]:
+        """Of each layer's forward pass, and then of the head's."""
+        spec, length = self.blueprint.spec, max(1, round(min(self.sample_tokens, self.longest)))
+        layers = [layer.flops(spec.hidden_size, length) for layer in spec.layers]
+        return [flops / length for flops in (*layers, spec.head_flops(length))]
 
     @cached_property
     def learning_sublayers(self) -> frozenset[str]:
@@ -90,11 +103,13 @@ class Job:
         if size is None and layout.pp > 1:
             number = max(number, min(samples, 4 * layout.pp))
         tokens = math.ceil(samples / number) * self.sample_tokens
+        most = number
         if limit is not None and self.machine.device == "cuda":
-            # A GPU has nothing to spill to, so it must hold a step of unusually long rows too.
+            # A GPU has nothing to spill to, so it must hold the longest step too.
             tokens = max(tokens, min(limit, math.ceil(samples / number) * self.longest))
+            most = max(number, min(samples, math.ceil(samples * self.longest / limit)))
         longest = max(self.longest, self.sample_tokens if size else 0)
-        return Microbatches(number, round(max(tokens, longest)))
+        return Microbatches(number, round(max(tokens, longest)), most)
 
 
 def local_count(kind: Kind, count: int, layout: Layout) -> float:

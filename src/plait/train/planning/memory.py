@@ -8,6 +8,8 @@ import torch
 from plait.config import Config
 from plait.kernels.cross_entropy import default_chunk_tokens
 from plait.models.blueprint import EMBEDDING, HEAD, MTP
+from plait.models.layers.delta_net import DeltaNetSpec
+from plait.models.layers.sublayer import Kept, SublayerSpec
 from plait.models.spec import LayerSpec
 from plait.parallel.stages import Stage
 from plait.train.allocator import LONG_MICROBATCH
@@ -53,6 +55,7 @@ class _Rank:
 
     def memory(self) -> Memory:
         weights = gradients = optimizer = buffers = 0.0
+        roots: list[dict[Kind, int]] = []
         for stage in self._stages:
             layers, rest = self._job.units_of(stage)
             for unit, is_layer in (*((u, True) for u in layers), *((u, False) for u in rest)):
@@ -62,14 +65,24 @@ class _Rank:
                     weights += count_here * each[0]
                     gradients += count_here * each[1]
                     optimizer += count_here * each[2]
-            buffers = max(buffers, *map(self._buffers, (*layers[-1:], *rest)), 0)
-        device = self._job.machine.device
-        keeps_heap = device == "cpu" and self._microbatches.tokens < LONG_MICROBATCH
-        activations = self._activations() * (_FRAGMENTATION if keeps_heap else 1)
-        other = buffers + max(map(self._head, self._stages)) + _RUNTIME[device]
-        if self._microbatches.number == 1:  # gradients appear only as activations go
-            activations = max(activations - gradients, 0) if device == "cuda" else activations
-        return Memory(weights, gradients, optimizer, activations, other)
+            buffers = max(buffers, *map(self._buffers, layers[-1:]), 0)
+            roots += rest
+        device, head = self._job.machine.device, max(map(self._head, self._stages))
+        activations = self._activations()
+        if device == "cpu":
+            activations *= _FRAGMENTATION if self._microbatches.tokens < LONG_MICROBATCH else 1
+            buffers = max([buffers, *map(self._buffers, roots)])
+        elif self._layout.ranks == self._layout.pp * self._layout.tp:
+            # With one micro-batch, gradients appear only as activations go.
+            activations = max(activations - gradients * (self._microbatches.most == 1), 0)
+        else:
+            # FSDP gathers on a stream of its own, whose memory no other stream can use. It copies
+            # the root's gradients last of all, into the memory that the activations have left.
+            counts = [(k, local_count(k, n, self._layout)) for u in roots for k, n in u.items()]
+            buffers += sum(count * self._value for _, count in counts)
+            copied = sum(4 * count for kind, count in counts if kind.is_trained)
+            activations = max(activations, copied - head)
+        return Memory(weights, gradients, optimizer, activations, buffers + head + _RUNTIME[device])
 
     def _bytes_each(self, kind: Kind, is_layer: bool) -> tuple[float, float, float]:
         """For a parameter's weights, gradient and optimizer state."""
@@ -87,8 +100,10 @@ class _Rank:
         state = 0 if is_away and (is_adam or config.optimizer == "sgd") else 8 if is_adam else 4
         if holders == 1:
             return value + 4 * (value < 4) + reference, 4, state
-        accumulates = self._strategy in ("no_shard", "optim") and self._microbatches.number > 1
-        gradient = 4 if accumulates else 4 / shards + 4 * (not is_layer)
+        accumulates = self._strategy in ("no_shard", "optim") and self._microbatches.most > 1
+        gradient = 4 / shards + 4 * (accumulates or not is_layer)
+        if accumulates and self._job.machine.device == "cpu":  # A GPU keeps the shards apart.
+            gradient = 4
         return gathered + 4 / shards + reference, gradient, state / shards
 
     def _buffers(self, unit: dict[Kind, int]) -> float:
@@ -150,11 +165,16 @@ class _Rank:
     def _residual(self) -> float:
         return self._spec.hidden_size * self._layout.cp / self._layout.token_shards
 
+    def _kept(self, sublayer: SublayerSpec) -> Kept:
+        if isinstance(sublayer, DeltaNetSpec):
+            return sublayer.kept(self._spec.hidden_size, fast=self._job.machine.has_fla)
+        return sublayer.kept(self._spec.hidden_size)
+
     def _layer_numbers(self, layer: LayerSpec, prefix: str) -> float:
         hidden, numbers = self._spec.hidden_size, 0.0
         is_selective = self._config.recompute_granularity == "selective"
         for name, sublayer in (("mixer", layer.mixer), ("mlp", layer.mlp)):
-            kept, learns = sublayer.kept(hidden), prefix + name in self._job.learning_sublayers
+            kept, learns = self._kept(sublayer), prefix + name in self._job.learning_sublayers
             keeps_output = learns and not (is_selective and kept.is_cheap)
             numbers += self._residual + hidden * (learns and not is_selective)
             numbers += (kept.always + kept.for_output * keeps_output) / self._layout.tp
@@ -163,7 +183,7 @@ class _Rank:
     def _passing_numbers(self, layer: LayerSpec) -> float:
         """One layer's, while its backward pass runs."""
         hidden = self._spec.hidden_size
-        passing = max(layer.mixer.kept(hidden).passing, layer.mlp.kept(hidden).passing)
+        passing = max(self._kept(layer.mixer).passing, self._kept(layer.mlp).passing)
         recomputes = self._config.recompute_granularity == "full"
         last = f"layers.{len(self._spec.layers) - 1}."
         return (

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import astuple, fields, replace
+from importlib.util import find_spec
 
 from plait.checkpoint.source import open_model
 from plait.config.commands import PlanConfig
@@ -56,7 +57,8 @@ def _machine(config: PlanConfig) -> Machine:
             (config.gpu_memory or _GPU_GIB) * GIB,
             4 if config.torch_dtype == "float32" else 2,
         )
-        return Machine("cuda", config.gpus, config.gpus_per_node, memory, value_bytes)
+        has_fla = find_spec("fla") is not None
+        return Machine("cuda", config.gpus, config.gpus_per_node, memory, value_bytes, has_fla)
     device, ranks = choose_device(), count_ranks(config.nproc_per_node)
     memory = config.gpu_memory * GIB if config.gpu_memory else devices.memory_bytes(device, ranks)
     return Machine(

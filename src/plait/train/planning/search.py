@@ -1,9 +1,9 @@
 """Tries the layouts that a model and its ranks allow, and puts them in order."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import product, starmap
 from typing import Any
 
 from plait.config import Config
@@ -21,8 +21,8 @@ _USABLE_SHARE = 0.9
 # Each from the fastest to the leanest, roughly.
 _RECOMPUTATIONS = ("none", "selective", "full")
 _STRATEGIES = ("optim", "optim_grads", "optim_grads_params")
-# Past these, a GPU gains too little to be worth the memory.
-_GPU_MICROBATCH_TOKENS = (1024, 2048, 4096, 6144, 8192, 12288, 16384)
+# With more, a GPU gains too little to be worth the memory.
+_GPU_MICROBATCH_TOKENS = (16384, 12288, 8192, 6144, 4096, 2048, 1024)
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,12 @@ class Option:
         return " ".join(f"--{name} {spell(value)}" for name, value in changed.items())
 
 
-def find_options(job: Job, config: Config) -> list[Option]:
+def find_options(job: Job, config: Config, keep: Collection[str] = ()) -> list[Option]:
     """One for each choice of sizes: first those that fit, by speed, then the rest, by memory.
 
-    Layout flags that the user gave stay as they are.
+    Layout flags that the user gave stay as they are, and so do those in `keep`.
     """
-    given = given_in(config)
+    given = given_in(config) | {name: getattr(config, name) for name in keep}
     options = []
     for sizes in _choices_of_sizes(job, given):
         sized = config.model_copy(update=sizes)
@@ -56,7 +56,7 @@ def find_options(job: Job, config: Config) -> list[Option]:
             placement = Placement.of(sized.replace(), job.blueprint.spec, layout.ranks)
         except UserError:  # the user's own pipeline flags rule it out
             continue
-        options.append(best_savings(job, sized, placement, given, sizes))
+        options.append(_best_savings(job, sized, sizes, placement, given))
     if not options:
         Placement.of(config, job.blueprint.spec, job.machine.ranks)  # which explains why
     return sorted(options, key=_preference)
@@ -90,12 +90,8 @@ def _choices_of_sizes(job: Job, given: dict[str, Any]) -> Iterator[dict[str, Any
         yield sizes | {"sequence_parallel": given.get("sequence_parallel", is_split)}
 
 
-def best_savings(
-    job: Job,
-    config: Config,
-    placement: Placement,
-    given: dict[str, Any],
-    sizes: dict[str, Any] | None = None,
+def _best_savings(
+    job: Job, config: Config, sizes: dict[str, Any], placement: Placement, given: dict[str, Any]
 ) -> Option:
     """Return the fastest sharding, recomputation and micro-batch that fit, or else the leanest."""
     choices: dict[str, Sequence[Any]] = {
@@ -105,17 +101,22 @@ def best_savings(
     choices |= {name: [given[name]] for name in choices.keys() & given.keys()}
     if config.micro_batch_size is None:
         choices["micro_batch_tokens"] = _microbatch_choices(job, config)
-    options = []
+    tries = []
     for values in product(*choices.values()):
         chosen = dict(zip(choices, values, strict=True))
         tried = config.model_copy(update=chosen)
         placed = replace(placement, strategy=tried.data_parallel_sharding_strategy)
-        memory, cost = estimate_memory(job, tried, placed), estimate_cost(job, tried, placed)
+        tries.append((estimate_cost(job, tried, placed), chosen, tried, placed))
+
+    def option(cost: Cost, chosen: dict[str, Any], tried: Config, placed: Placement) -> Option:
+        memory = estimate_memory(job, tried, placed)
         fits = memory.total <= _USABLE_SHARE * job.machine.memory
-        options.append(Option((sizes or {}) | chosen, placement.layout, memory, cost, fits))
-        if fits and job.machine.device == "cpu":  # There, each saving costs more than the last.
-            return options[-1]
-    return min(options, key=_preference)
+        return Option(sizes | chosen, placement.layout, memory, cost, fits)
+
+    if not (leanest := option(*tries[-1])).fits:
+        return leanest
+    tries.sort(key=lambda tried: tried[0].seconds)
+    return next(found for found in starmap(option, tries) if found.fits)
 
 
 def _microbatch_choices(job: Job, config: Config) -> Sequence[int]:
