@@ -149,15 +149,16 @@ def _step_price(
     inputs: Sequence[Tensor],
     outputs: Sequence[Tensor],
 ) -> Price:
-    reads, factor = size_of(inputs), 1.0
-    is_read_twice = False
+    reads, factor, passes = size_of(inputs), 1.0, 1
+    has_rows = any(output.shape[:1] == inputs[0].shape[:1] or output.ndim > 1 for output in outputs)
     for name, sources, results in fused:
         if name in ("index", "index_select") and sources[0].is_floating_point():
             reads += max(0, size_of(results) - size_of(sources[:1]))
         if name in _REDUCTIONS:
             factor = prices.ROW_REDUCTION
-            # A sum over the tokens, or over a long row, is a pass of its own.
+            # A sum over the tokens, or over a long row, cannot share a pass with work on rows.
             keeps_tokens = results[0].shape[:1] == sources[0].shape[:1]
-            is_read_twice |= not keeps_tokens or sources[0].shape[-1] > _CACHED_ROW
-    moved = reads * (1 + is_read_twice) + size_of(outputs)
+            if has_rows and (not keeps_tokens or sources[0].shape[-1] > _CACHED_ROW):
+                passes = 2
+    moved = reads * passes + size_of(outputs)
     return Price("compiled steps", factor * moved / prices.MEMORY)

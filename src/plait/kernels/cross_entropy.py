@@ -1,6 +1,7 @@
 """The output projection and cross-entropy in one pass, a few tokens' logits at a time."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -204,7 +205,7 @@ def _trial(softmax: type[Softmax], target: Target, vocabulary: int) -> list[Tens
     options = Options(Matmuls(), softmax, tokens, alignment=ALIGNMENTS[target.device.type])
     hidden, head = target.random((tokens, 16), (vocabulary, 16))
     targets = torch.arange(tokens, device=target.device) * 7 % vocabulary
-    return with_gradients(lambda *x: log_probs(*x, targets, options), hidden, head)
+    return with_gradients(partial(log_probs, targets=targets, options=options), hidden, head)
 
 
 SOFTMAX: Operation[type[Softmax]] = Operation(

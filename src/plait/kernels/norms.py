@@ -124,7 +124,8 @@ class _NormRotate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, weight = grad, *ctx.saved_tensors
+        x, inverse, cos, sin, weight = ctx.saved_tensors
+        inputs = grad, x, inverse, cos, sin
         x_grad = run_compiled(_norm_rotate_back, *inputs, weight[None], ctx.zero_centred)
         learns = ctx.needs_input_grad[1]
         weight_grad = run_compiled(_rotated_weight_gradient, *inputs) if learns else None

@@ -85,7 +85,8 @@ class _Project(torch.autograd.Function):
         inputs, thin, *tensors = ctx.saved_tensors
         options, matrices, needs = ctx.options, _matrices(tensors), ctx.needs_input_grad
         matmuls, base = options.matmuls, options.base_matmuls.for_one_layer()
-        inputs_grad, results = None, [[None] * len(Matrix._fields) for _ in matrices]
+        inputs_grad = None
+        results: list[list[Tensor | None]] = [[None] * len(Matrix._fields) for _ in matrices]
 
         if places := [place for place, matrix in enumerate(matrices) if matrix.a is not None]:
             # BLAS is several times faster with a thin matrix's long side contiguous.

@@ -61,7 +61,7 @@ class Block(nn.Module):
             stream = replace(stream, overlapped=[])
         entered = sublayer.enter(normed, stream)
         recomputes = self.options.recompute_activations
-        with forgetting(recomputes, entered, lambda: sublayer.enter(norm(x), stream)):
+        with forgetting(recomputes, (entered, lambda: sublayer.enter(norm(x), stream))):
             return x, sublayer(entered, stream)
 
 

@@ -20,7 +20,7 @@ from plait.models.layers.context import (
 )
 from plait.models.layers.dropout import hidden_dropout
 from plait.models.layers.rotary import Rotary
-from plait.models.layers.vocabulary import PositionEmbedding, TokenMatrix
+from plait.models.layers.vocabulary import LmHead, PositionEmbedding, TokenEmbedding
 from plait.models.readout import Readout, ScoreHead, loss_options
 from plait.models.spec import ModelSpec
 from plait.models.vision.encoder import VisionEncoder
@@ -56,7 +56,7 @@ class Decoder(nn.Module):
             len(spec.rotary.frequencies(1)[0]) if spec.rotary else 0,
         )
         if stage.is_first or (stage.is_last and spec.embeds_at_both_ends):
-            self.embedding = TokenMatrix(context, spec.vocab_size, spec.padding_id)
+            self.embedding = TokenEmbedding(context, spec.vocab_size, spec.padding_id)
         if stage.is_first:
             self.dropout = hidden_dropout(context, "embedding")
             if spec.rotary is None:
@@ -75,7 +75,7 @@ class Decoder(nn.Module):
         if spec.head == "scores":
             self.score = ScoreHead(context, spec.scores)
         elif spec.head == "tokens" and not spec.tied:
-            self.head = TokenMatrix(context, spec.vocab_size, None)
+            self.head = LmHead(context, spec.vocab_size)
         self._loss = None
         if spec.head == "tokens":
             self._loss = loss_options(self.embedding if spec.tied else self.head, context)
@@ -108,8 +108,12 @@ class Decoder(nn.Module):
             if not self.stage.is_last:
                 return self._pack(x, features)
             states = self.norm(x)
-            ahead = tuple(self._look_ahead(states, features, stream))
-            return finish(replace(self._readout(states, batch), ahead=ahead))
+            depths = states, *self._look_ahead(states, features, stream)
+
+            def read(*depths: Tensor) -> Tensor:
+                return finish(self._readout(depths, batch))
+
+            return self.head(read, *depths) if hasattr(self, "head") else read(*depths)
 
     def _stream(self, batch: Microbatch, dtype: torch.dtype, run: Pass) -> Stream:
         rotation = None if self.rotary is None else self.rotary(batch, dtype)
@@ -141,15 +145,20 @@ class Decoder(nn.Module):
     def _unpack(self, payload: Tensor) -> list[Tensor]:
         return [part.contiguous() for part in payload.split(self.spec.hidden_size, dim=1)]
 
-    def _readout(self, states: Tensor, batch: Microbatch, *, trains_head: bool = True) -> Readout:
+    def _readout(self, depths: Sequence[Tensor], batch: Microbatch) -> Readout:
+        """`depths` are the model's final states, and then those of each MTP depth."""
         head = self.embedding if self.spec.tied else getattr(self, "head", None)
-        head = getattr(self, "score", head)
-        states, scale, loss = self.tp.enter(states), self.spec.logit_scale, self._loss
-        return Readout(states, batch, head, self.context, scale, loss, trains_head)
+        shared = getattr(self, "score", head), self.context, self.spec.logit_scale, self._loss
+        own, *ahead = (
+            Readout(self.tp.enter(states), shifted, *shared)
+            for states, shifted in zip(depths, (batch, *batch.ahead), strict=True)
+        )
+        trains_head = not self.options.mtp_detaches_model
+        return replace(own, ahead=tuple(replace(r, trains_head=trains_head) for r in ahead))
 
     def _look_ahead(
         self, states: Tensor, features: Sequence[Tensor], stream: Stream
-    ) -> Iterator[Readout]:
+    ) -> Iterator[Tensor]:
         """Each MTP depth in turn. Its tokens were shifted within each document before sharding."""
         spec, detached = self.spec, self.options.mtp_detaches_model
         states = states.detach() if detached else states
@@ -162,4 +171,4 @@ class Decoder(nn.Module):
             shifted = self._stream(batch, states.dtype, stream.run)
             shifted = replace(shifted, depth=depth, mtp_layer=len(spec.layers) + depth - 1)
             states = self.mtp[min(depth, spec.mtp_heads) - 1](states, embeddings, shifted)
-            yield self._readout(states, batch, trains_head=not detached)
+            yield states

@@ -12,8 +12,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from plait.kernels.combining import Combine
-from plait.kernels.grouped import Groups
 from plait.parallel.collectives import Group, with_backward
 
 WAVES = 4
@@ -33,9 +31,9 @@ class _Message(NamedTuple):
 
 class Wave(NamedTuple):
     number: int
-    experts: int
     rows: int
-    groups: Groups
+    counts: Tensor  # of each of its experts' rows
+    sizes: list[int] | None = None  # the same numbers, if the host has them
     messages: Sequence[_Message] = ()
     order: Tensor | None = None  # sorts the rows by expert, if they do not arrive so
 
@@ -54,7 +52,10 @@ class Dispatch:
 
     waves: list[Wave]
 
-    def __init__(self, experts: int, ep: Group, combine: Combine, most_waves: int = WAVES) -> None:
+    def __init__(
+        self, experts: int, ep: Group, combine: Callable[..., Tensor], most_waves: int = WAVES
+    ) -> None:
+        """`combine` is a kernel of `kernels.combining`."""
         self._experts, self._ep, self._combine = experts, ep, combine
         here = experts // ep.size
         self._wave_count = min(most_waves, here)
@@ -84,7 +85,7 @@ class Dispatch:
         self._forward.load(self._spread(x.detach()))
         weights = _permute(weights.flatten(), by_expert)
         if ep.size == 1:
-            self.waves = [Wave(0, self._experts, len(order), Groups(counts))]
+            self.waves = [Wave(0, len(order), counts)]
         else:
             # The host waits only now, so that the device has the work above to do meanwhile.
             sent, received = read_counts()
@@ -165,8 +166,7 @@ class Dispatch:
             mine = slice(experts[first], experts[last])
             is_sorted = len(messages) == len(sizes[mine])
             order = None if is_sorted else _sorting_by_expert(arriving[:, mine], away)
-            groups = Groups(totals[mine], sizes[mine])
-            waves.append(Wave(len(waves), len(sizes[mine]), away, groups, messages, order))
+            waves.append(Wave(len(waves), away, totals[mine], sizes[mine], messages, order))
         return waves
 
 

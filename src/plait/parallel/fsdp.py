@@ -25,7 +25,7 @@ class DataParallel:
         dtype: torch.dtype,
         strategy: ShardingStrategy,
     ) -> None:
-        """FSDP takes the parameters named in `sharded`, gathering each of `stage.layers` alone."""
+        """FSDP takes the parameters named in `sharded`. Each layer, and the head, is a unit."""
         self._shards_weights = strategy == "optim_grads_params"
         self._shards_gradients = self._shards_weights or strategy == "optim_grads"
         ignored = {p for name, p in stage.named_parameters() if name not in sharded}
@@ -36,7 +36,9 @@ class DataParallel:
             name.rsplit(".", 2)[0] for name, s in specs if s.is_expert and name.endswith(".weight")
         )
         units = [(stage.get_submodule(name), mesh.experts) for name in expert_units]
-        units += [(module, mesh.dense) for module in (*stage.layers.values(), stage)]
+        head = getattr(stage, "head", None)
+        layers = [*stage.layers.values(), *([] if head is None else [head])]
+        units += [(module, mesh.dense) for module in (*layers, stage)]
 
         self._units: list[FSDPModule] = []
         for module, holders in units:
@@ -46,7 +48,7 @@ class DataParallel:
                 module,
                 mesh=holders.device_mesh or mesh.experts.device_mesh,  # FSDP always needs a root
                 mp_policy=policy,
-                reshard_after_forward=self._shards_weights and module is not stage,
+                reshard_after_forward=self._shards_weights and module not in (head, stage),
                 shard_placement_fn=partial(_axis_to_cut, holders.shards.size),
                 ignored_params=ignored,
             )
@@ -56,11 +58,13 @@ class DataParallel:
             module.set_force_sum_reduction_for_comms(True)
             self._units.append(module)
         self._root = self._units[-1]
-        self._prefetch_a_layer_ahead(list(stage.layers.values()))
+        self._prefetch_a_layer_ahead(layers)
 
     def _prefetch_a_layer_ahead(self, layers: list[nn.Module]) -> None:
         """By itself FSDP gathers a layer's experts too late, since the host waits just before."""
-        units = [[m for m in layer.modules() if isinstance(m, FSDPModule)] for layer in layers]
+        units: list[list[FSDPModule]] = [
+            [m for m in layer.modules() if isinstance(m, FSDPModule)] for layer in layers
+        ]
         units = [group for group in units if group]
         leaders = [self._root, *(group[0] for group in units)]
         for leader, upcoming in zip(leaders, units, strict=False):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from plait.kernels.seeding import derive_seed, seeded
 from plait.models.layers.context import BuildContext, KeyValueCache, Stream
 from plait.models.layers.linear import ColumnLinear, RowLinear, columns_of
 from plait.models.layers.norm import Norm, NormSpec
+from plait.models.layers.recompute import forgetting
 from plait.models.layers.rotary import TINY_HEAD_DIM
 from plait.models.layers.sublayer import Kept, Sublayer
 from plait.parallel.context import over_all_tokens
@@ -50,7 +52,9 @@ class AttentionSpec:
     def kept(self, hidden_size: int) -> Kept:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         normalised = (queries + keys) * (self.qk_norm is not None)
-        return Kept(2 * (queries + keys) + normalised + 2 * queries * self.gated, queries)
+        always = 2 * (queries + keys) + normalised + 2 * queries * self.gated
+        # Without a gate, the last matmul's input is the output that attention keeps anyway.
+        return Kept(always, queries * self.gated, forgettable=normalised)
 
     def objection_to_tp(self, tp: int) -> str | None:
         if self.heads % tp:
@@ -125,6 +129,8 @@ class Attention(CausalMixer):
             self.k_norm = spec.qk_norm.build(spec.head_dim, partial_gradient=True)
         self._norm_and_rotate_q = self._norm_and_rotation(heads, getattr(self, "q_norm", None))
         self._norm_and_rotate_k = self._norm_and_rotation(kv_heads, getattr(self, "k_norm", None))
+        # A norm keeps its input in any case, so its output is cheap to forget.
+        self._recomputes = context.options.recompute_activations and spec.qk_norm is not None
 
     def _norm_and_rotation(
         self, split: Split, norm: Norm | None
@@ -151,8 +157,11 @@ class Attention(CausalMixer):
         )
         if self.spec.gated:
             q, gate = q.unflatten(1, (-1, 2)).unbind(2)
-        q, k = self._norm_and_rotate_q(q, stream), self._norm_and_rotate_k(k, stream)
-        output = self.attend(q, k, v, stream)
+        queries = partial(self._norm_and_rotate_q, q, stream)
+        keys = partial(self._norm_and_rotate_k, k, stream)
+        q, k = queries(), keys()
+        with forgetting(self._recomputes, (q, queries), (k, keys)):
+            output = self.attend(q, k, v, stream)
         if self.spec.gated:
             output = output * gate.sigmoid()
         return self.out(take(output.flatten(1), stream.subset), stream)

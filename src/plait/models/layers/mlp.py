@@ -78,5 +78,5 @@ class Mlp(Sublayer):
     def forward(self, x: Tensor, stream: Stream) -> Tensor:
         inputs = columns_of([self.gate, self.up] if self.spec.gated else [self.up], x, stream)
         activated = self._activate(*inputs)
-        with forgetting(self.recompute, activated, lambda: self._activate(*inputs)):
+        with forgetting(self.recompute, (activated, lambda: self._activate(*inputs))):
             return self.down(activated, stream)

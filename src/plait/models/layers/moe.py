@@ -85,18 +85,18 @@ class Experts(nn.Module):
     ) -> Tensor:
         """Run each wave as its rows arrive, and return the tickets for the outputs."""
         waves, tickets, forgets_rows = dispatch.waves, [], self.forgets_rows
-        counts = [wave.experts for wave in waves]
+        counts = [len(wave.counts) for wave in waves]
         matrices = (matrix.in_waves(counts, stream) for matrix in (self.gate, self.up, self.down))
         by_wave = weights.split([wave.rows for wave in waves])
         for wave, scales, gate, up, down in zip(waves, by_wave, *matrices, strict=True):
-            rows = dispatch.receive(ticket, wave)
-            with forgetting(forgets_rows, rows, partial(dispatch.receive_again, wave)):
-                gate_and_up = self._project(rows, [gate, up], wave.groups, stream)
+            rows, groups = dispatch.receive(ticket, wave), Groups(wave.counts, wave.sizes)
+            with forgetting(forgets_rows, (rows, partial(dispatch.receive_again, wave))):
+                gate_and_up = self._project(rows, [gate, up], groups, stream)
             # Weighted before the last matmul, whose output then need not be kept.
             activate = partial(self._activate, gate_and_up, None, scales)
             activated = activate()
-            with forgetting(self.recompute, activated, activate):
-                outputs = self._project(activated, [down], wave.groups, stream)
+            with forgetting(self.recompute, (activated, activate)):
+                outputs = self._project(activated, [down], groups, stream)
             tickets.append(dispatch.send_back(outputs, wave))
         return torch.cat(tickets)
 

@@ -10,20 +10,29 @@ from torch import Tensor
 
 
 def forgetting(
-    enabled: bool, result: Tensor, compute_again: Callable[[], Tensor]
+    enabled: bool, *results: tuple[Tensor, Callable[[], Tensor]]
 ) -> AbstractContextManager:
-    """Return a block whose operations do not keep `result` for their backward pass, if enabled.
+    """Return a block whose operations keep none of these results, nor views of them, if enabled.
 
-    Checkpointing the cheap step would not help, since it is the next matmul that keeps its result.
+    Each comes with a call that computes it again for the backward pass. Checkpointing that step
+    would not help, since it is the next kernel that keeps the result.
     """
     if not (enabled and torch.is_grad_enabled()):
         return nullcontext()
-    forgotten, again = weakref.ref(result), cache(torch.no_grad()(compute_again))
+    forgotten = [(weakref.ref(result), cache(torch.no_grad()(again))) for result, again in results]
 
-    def pack(tensor: Tensor) -> Tensor | None:
-        return None if tensor is forgotten() else tensor.detach()
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        for result, again in forgotten:
+            if tensor is result():
+                return again
+            if tensor._base is not None and tensor._base is result():
+                return _view_like(tensor, again)
+        kept = tensor.detach()
+        return lambda: kept
 
-    def unpack(packed: Tensor | None) -> Tensor:
-        return again() if packed is None else packed
+    return torch.autograd.graph.saved_tensors_hooks(pack, lambda get: get())
 
-    return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+
+def _view_like(view: Tensor, get_base: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    shape, strides, offset = view.shape, view.stride(), view.storage_offset()
+    return lambda: get_base().as_strided(shape, strides, offset)

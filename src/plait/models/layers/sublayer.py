@@ -34,6 +34,7 @@ class Kept:
     for_output: float  # the matmuls' own inputs, if their matrices learn
     is_cheap: bool = False  # selective recomputation drops `for_output`
     passing: float = 0  # while the layer's own backward pass runs
+    forgettable: float = 0  # of `always`, which selective recomputation drops unless there is CP
 
 
 class SublayerSpec(Protocol):

@@ -33,6 +33,14 @@ class Kind(NamedTuple):
     is_split: bool  # among TP ranks
 
 
+class Units(NamedTuple):
+    """The numbers of a stage's parameters, in the groups that FSDP gathers."""
+
+    layers: list[dict[Kind, int]]
+    head: dict[Kind, int]  # unless it is tied to the embedding
+    root: dict[Kind, int]
+
+
 class Microbatches(NamedTuple):
     number: int  # on each DP rank
     tokens: int  # in the largest, over its CP ranks
@@ -83,14 +91,16 @@ class Job:
             return 0
         return min(map(int, filter(str.isdecimal, units)), default=len(self.blueprint.spec.layers))
 
-    def units_of(self, stage: Stage) -> tuple[list[dict[Kind, int]], list[dict[Kind, int]]]:
-        """The parameters of its layers, and the rest, which FSDP gathers as one."""
+    def units_of(self, stage: Stage) -> Units:
         names = {"embedding", "positions", "vision"} if stage.is_first else set()
         if stage.is_last:
-            names |= {"norm", "head", "score", "mtp"}
+            names |= {"norm", "score", "mtp"}
             names |= {"embedding"} if self.blueprint.spec.embeds_at_both_ends else set()
-        rest = [counts for name, counts in self.parameters.items() if name in names]
-        return [self.parameters[str(layer)] for layer in stage.layers], rest
+        return Units(
+            [self.parameters[str(layer)] for layer in stage.layers],
+            self.parameters.get("head", {}) if stage.is_last else {},
+            sum((Counter(self.parameters.get(name, {})) for name in names), Counter()),
+        )
 
     def microbatches(self, config: Config, layout: Layout) -> Microbatches:
         """As `parallel.balance.divide` would cut a step."""

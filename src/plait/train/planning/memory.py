@@ -3,6 +3,7 @@
 import math
 from dataclasses import astuple, dataclass
 
+import numpy as np
 import torch
 
 from plait.config import Config
@@ -14,7 +15,7 @@ from plait.models.spec import LayerSpec
 from plait.parallel.stages import Stage
 from plait.train.allocator import LONG_MICROBATCH
 from plait.train.placement import Placement
-from plait.train.planning.job import Job, Kind, holders_of, local_count
+from plait.train.planning.job import Job, Kind, Units, holders_of, local_count
 
 GIB = 2**30
 # Python and its libraries; or a GPU's context, NCCL's buffers and the allocator's slack.
@@ -49,86 +50,95 @@ class _Rank:
         self._job, self._config, self._layout = job, config, placement.layout
         self._spec, self._value = job.blueprint.spec, job.machine.value_bytes
         self._pp_rank, self._stages = pp_rank, placement.stages[pp_rank :: placement.layout.pp]
-        self._strategy = placement.strategy
+        self._strategy, self._is_on_gpu = placement.strategy, job.machine.device == "cuda"
         self._microbatches = job.microbatches(config, placement.layout)
         self._tokens = self._microbatches.tokens / placement.layout.cp
 
     def memory(self) -> Memory:
-        weights = gradients = optimizer = buffers = 0.0
-        roots: list[dict[Kind, int]] = []
-        for stage in self._stages:
-            layers, rest = self._job.units_of(stage)
-            for unit, is_layer in (*((u, True) for u in layers), *((u, False) for u in rest)):
+        state = np.zeros(3)
+        stages = [self._job.units_of(stage) for stage in self._stages]
+        for units in stages:
+            for unit in (*units.layers, units.head, units.root):
+                is_layer = unit is not units.head and unit is not units.root
                 for kind, count in unit.items():
-                    count_here = local_count(kind, count, self._layout)
-                    each = self._bytes_each(kind, is_layer)
-                    weights += count_here * each[0]
-                    gradients += count_here * each[1]
-                    optimizer += count_here * each[2]
-            buffers = max(buffers, *map(self._buffers, layers[-1:]), 0)
-            roots += rest
-        device, head = self._job.machine.device, max(map(self._head, self._stages))
-        activations = self._activations()
-        if device == "cpu":
+                    each = self._bytes_each(kind, is_layer=is_layer, is_root=unit is units.root)
+                    state += local_count(kind, count, self._layout) * np.array(each)
+        weights, gradients, optimizer = state.tolist()
+
+        activations, head = self._activations(), max(map(self._head, self._stages, stages))
+        buffers = max((self._buffers(unit) for s in stages for unit in s.layers[-1:]), default=0)
+        if not self._is_on_gpu:
             activations *= _FRAGMENTATION if self._microbatches.tokens < LONG_MICROBATCH else 1
-            buffers = max([buffers, *map(self._buffers, roots)])
+            buffers = max(buffers, *(self._buffers(units.root) for units in stages))
         elif self._layout.ranks == self._layout.pp * self._layout.tp:
             # With one micro-batch, gradients appear only as activations go.
             activations = max(activations - gradients * (self._microbatches.most == 1), 0)
         else:
             # FSDP gathers on a stream of its own, whose memory no other stream can use. It copies
             # the root's gradients last of all, into the memory that the activations have left.
-            counts = [(k, local_count(k, n, self._layout)) for u in roots for k, n in u.items()]
-            buffers += sum(count * self._value for _, count in counts)
-            copied = sum(4 * count for kind, count in counts if kind.is_trained)
+            largest = max(self._shared(unit) for s in stages for unit in (s.head, s.root))
+            buffers += largest * self._value
+            copied = 4 * max(self._shared(units.root, only_trained=True) for units in stages)
             activations = max(activations, copied - head)
-        return Memory(weights, gradients, optimizer, activations, buffers + head + _RUNTIME[device])
+        other = buffers + head + _RUNTIME[self._job.machine.device]
+        return Memory(weights, gradients, optimizer, activations, other)
 
-    def _bytes_each(self, kind: Kind, is_layer: bool) -> tuple[float, float, float]:
+    def _bytes_each(
+        self, kind: Kind, *, is_layer: bool, is_root: bool
+    ) -> tuple[float, float, float]:
         """For a parameter's weights, gradient and optimizer state."""
         config, value, holders = self._config, self._value, holders_of(kind, self._layout)
         shards = holders // math.gcd(self._layout.instances, holders)
         shards = 1 if self._strategy == "no_shard" else shards
         is_scattered = self._strategy == "optim_grads_params" and holders > 1
-        gathered = 0 if is_scattered and is_layer else value
+        gathered = 0 if is_scattered and not is_root else value
         frozen = gathered + value / shards * is_scattered
         reference = frozen * self._job.has_reference
         if not kind.is_trained:
             return frozen + reference, 0, 0
         is_adam = config.optimizer == "adam" or ("muon" in config.optimizer and not is_layer)
-        is_away = config.optimizer_cpu_offload and self._job.machine.device == "cuda"
+        is_away = config.optimizer_cpu_offload and self._is_on_gpu
         state = 0 if is_away and (is_adam or config.optimizer == "sgd") else 8 if is_adam else 4
         if holders == 1:
             return value + 4 * (value < 4) + reference, 4, state
-        accumulates = self._strategy in ("no_shard", "optim") and self._microbatches.most > 1
-        gradient = 4 / shards + 4 * (accumulates or not is_layer)
-        if accumulates and self._job.machine.device == "cpu":  # A GPU keeps the shards apart.
-            gradient = 4
+        stays_whole = is_root or self._strategy in ("no_shard", "optim")
+        gradient = 4 / shards
+        if stays_whole and self._microbatches.most > 1:
+            # On a GPU the shard is made on another stream, and cannot take the whole one's place.
+            gradient = 4 + gradient * self._is_on_gpu
+        elif is_root and not self._is_on_gpu:
+            gradient += 4
         return gathered + 4 / shards + reference, gradient, state / shards
+
+    def _shared(self, unit: dict[Kind, int], *, only_trained: bool = False) -> float:
+        """Return how many of a unit's parameters FSDP gathers on this rank."""
+        return sum(
+            local_count(kind, count, self._layout)
+            for kind, count in unit.items()
+            if holders_of(kind, self._layout) > 1 and (kind.is_trained or not only_trained)
+        )
 
     def _buffers(self, unit: dict[Kind, int]) -> float:
         """What FSDP holds of one unit while it gathers the next and reduces the last."""
-        shared = {k: n for k, n in unit.items() if holders_of(k, self._layout) > 1}
-        is_scattered = self._strategy == "optim_grads_params"
-        return sum(
-            local_count(kind, count, self._layout)
-            * (6 * kind.is_trained + 2 * self._value * is_scattered)
-            for kind, count in shared.items()
-        )
+        gathered = self._shared(unit) * (self._strategy == "optim_grads_params")
+        return 6 * self._shared(unit, only_trained=True) + 2 * self._value * gathered
 
-    def _head(self, stage: Stage) -> float:
+    def _head(self, stage: Stage, units: Units) -> float:
         """A chunk of logits, and the gradients that are made before they are added."""
-        spec, trained = self._spec, self._job.blueprint.trained
+        spec, trained, value = self._spec, self._job.blueprint.trained, self._value
         rows = spec.vocab_size // self._layout.tp
         matrix = rows * spec.hidden_size
         if not stage.is_last or spec.head != "tokens":
-            return matrix * self._value * (stage.is_first and EMBEDDING in trained)
-        chunk = min(
-            self._tokens, default_chunk_tokens(rows, torch.device(self._job.machine.device))
-        )
-        logits = chunk * rows * (4 + 2 * self._value * (self._value < 4))
+            return matrix * value * (stage.is_first and EMBEDDING in trained)
+        device = torch.device(self._job.machine.device)
+        is_compiled = self._is_on_gpu and self._config.compile is not False
+        each = 2 * value if is_compiled else 4 + 2 * value * (value < 4)
+        logits = min(self._tokens, default_chunk_tokens(rows, device)) * rows * each
         learns = (EMBEDDING if spec.tied else HEAD) in trained
-        return logits + matrix * (4 * (1 + spec.mtp_depth) + self._value) * learns
+        gradient = matrix * (4 * (1 + spec.mtp_depth) + value * (not self._is_on_gpu)) * learns
+        gathered = self._shared(units.head) * value * (self._strategy == "optim_grads_params")
+        # FSDP frees the gathered head before it copies the gradient to reduce it.
+        return gradient + max(logits + gathered, 4 * self._shared(units.head, only_trained=True))
 
     def _activations(self) -> float:
         layout, number = self._layout, self._microbatches.number
@@ -177,7 +187,8 @@ class _Rank:
             kept, learns = self._kept(sublayer), prefix + name in self._job.learning_sublayers
             keeps_output = learns and not (is_selective and kept.is_cheap)
             numbers += self._residual + hidden * (learns and not is_selective)
-            numbers += (kept.always + kept.for_output * keeps_output) / self._layout.tp
+            forgotten = kept.forgettable * (is_selective and self._layout.cp == 1)
+            numbers += (kept.always - forgotten + kept.for_output * keeps_output) / self._layout.tp
         return numbers
 
     def _passing_numbers(self, layer: LayerSpec) -> float:
