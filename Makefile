@@ -17,11 +17,14 @@ $(INSTALLED): pyproject.toml constraints.txt
 demo: $(INSTALLED)
 	PATH="$(abspath $(BIN)):$$PATH" sh examples/demo/run.sh
 
+# The first run hides any GPU, and the second skips its tests if there is none.
 test: $(INSTALLED)
 	$(PYTEST)
+	$(BIN)/pytest -m gpu
 
 test-all: $(INSTALLED)
 	$(PYTEST) -m ''
+	$(BIN)/pytest -m gpu
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

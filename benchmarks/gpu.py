@@ -18,12 +18,11 @@ from pathlib import Path
 
 from synthetic import random_tokens, read_log, write_model, write_rows
 
+# The other folders need packages that a GPU machine may lack.
+GPU_TESTS = ["tests/kernels", "tests/optim", "tests/speed", "tests/parallel/test_segments.py"]
 WARM_STEPS = 2
-# Rows in a micro-batch, sized for 80 GiB. The Trainer holds every token's logits in fp32.
-MICRO_BATCH = {
-    "llama-1b": {"plait": 4, "trainer": 2},
-    "granite-moe-1b": {"plait": 4, "trainer": 2},
-}
+# Rows in the Trainer's micro-batch, sized for 80 GiB: it holds every token's logits in fp32.
+MICRO_BATCH = {"llama-1b": 2, "granite-moe-1b": 2}
 TINY = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 32, "vocab_size": 512}
 
 
@@ -37,7 +36,6 @@ def run_plait(options, shape, folder, tokens):
         "torch_dtype": "bfloat16",
         "max_length": options.length,
         "global_batch_size": options.batch,
-        "micro_batch_size": MICRO_BATCH[shape]["plait"],
         "logging_steps": 1,
         "no_save_optim": "true",
     }
@@ -69,7 +67,7 @@ def run_trainer(options, shape, folder, tokens):
     config = transformers.AutoConfig.from_pretrained(folder / "model", use_cache=False)
     with torch.device("cuda" if on_gpu else "cpu"):
         model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
-    micro = MICRO_BATCH[shape]["trainer"]
+    micro = MICRO_BATCH[shape]
     arguments = transformers.TrainingArguments(
         output_dir=str(folder / "run"),
         bf16=True,
@@ -139,7 +137,7 @@ def main():
         sys.exit("This needs a GPU. --tiny tries the script on a CPU.")
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU"
     print(f"{device}, torch {torch.__version__}", flush=True)
-    tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/kernels", "tests/speed"]
+    tests = [sys.executable, "-m", "pytest", "-q", "-m", "gpu", *GPU_TESTS]
     code = 0 if options.skip_tests else subprocess.call(tests, cwd=Path(__file__).parents[1])
     for shape in options.shapes:
         compare(options, shape)

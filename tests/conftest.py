@@ -1,10 +1,24 @@
+"""`pytest -m gpu` runs the tests that need a GPU. Any other run hides the GPUs.
+
+torch may look for them as soon as it is imported, so this file imports it only in fixtures.
+"""
+
 import functools
+import os
 
 import pytest
 
-from tests.support.models import save_model
-from tests.support.runs import chat_rows, write_rows
-from tests.support.vision import VISION_VARIANTS, save_vision_model
+
+def pytest_configure(config):
+    if not config.option.markexpr.startswith("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU, and `pytest -m gpu`")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -17,6 +31,8 @@ def _private_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny model, by its name in `VARIANTS` or `VISION_VARIANTS`."""
+    from tests.support.models import save_model
+    from tests.support.vision import VISION_VARIANTS, save_vision_model
 
     @functools.cache
     def folder_of(variant):
@@ -28,11 +44,15 @@ def tiny(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def train_file(tmp_path_factory):
+    from tests.support.runs import chat_rows, write_rows
+
     return write_rows(tmp_path_factory.mktemp("rows") / "train.jsonl", chat_rows(22))
 
 
 @pytest.fixture(scope="session")
 def val_file(tmp_path_factory):
+    from tests.support.runs import chat_rows, write_rows
+
     return write_rows(tmp_path_factory.mktemp("rows") / "val.jsonl", chat_rows(7, seed=1))
 
 

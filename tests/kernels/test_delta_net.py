@@ -33,7 +33,6 @@ from tests.support.steps import (
 )
 
 needs_fla = pytest.mark.skipif(find_spec("fla") is None, reason="no fla-core")
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 BF16 = Target(CPU, torch.bfloat16)
@@ -220,7 +219,6 @@ def test_the_gated_norm_equals_its_twin(is_compiled, dtype, most):
     assert largest_error(actual, expected) < most
 
 
-@needs_gpu
 @pytest.mark.gpu
 @pytest.mark.timeout(1200)  # fla compiles and times every tile that it might use.
 def test_on_a_gpu_fla_passes_its_trial_and_never_waits():
@@ -241,7 +239,6 @@ def test_on_a_gpu_fla_passes_its_trial_and_never_waits():
     assert largest_error(actual, expected) < 5e-2
 
 
-@needs_gpu
 @pytest.mark.gpu
 def test_on_a_gpu_the_gated_norm_passes_its_trial():
     if torch.cuda.get_device_capability() < (8, 0):

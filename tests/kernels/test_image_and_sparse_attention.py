@@ -20,7 +20,6 @@ def test_a_patch_sees_all_of_its_own_image_and_no_other():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_the_fast_kernels_agree_with_their_twins_on_a_gpu():
     table = KernelTable(Target(torch.device("cuda", 0), torch.bfloat16))
     if table.target.capability < (8, 0):

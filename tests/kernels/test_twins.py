@@ -13,6 +13,7 @@ from plait.kernels import (
     attention,
     combining,
     cross_entropy,
+    embedding,
     grouped,
     matmul,
     norms,
@@ -132,20 +133,46 @@ def test_cross_entropy(tokens, chunk_tokens, vocabulary, alignment):
     hidden, head, weights = randn((tokens, 8), (vocabulary, 8), (tokens,))
     targets = torch.arange(tokens) * 7 % vocabulary
 
-    def fast(hidden, head):
-        return cross_entropy.cross_entropy(hidden, head, targets, weights, options)
+    def summed(kernel, *options):
+        return lambda *x: kernel(*x, targets, weights, *options).weighted_sum
 
-    def plain(hidden, head):
-        return cross_entropy.plain_cross_entropy(hidden, head, targets, weights)
+    def assert_same_after_two_passes(fast, plain):
+        results = []
+        for function in (fast, plain):
+            leaves = [tensor.clone().requires_grad_() for tensor in (hidden, head)]
+            for _ in range(2):
+                (loss := function(*leaves)).backward()
+            results.append([loss, *(leaf.grad for leaf in leaves)])
+        torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
 
-    assert_twins(lambda *x: fast(*x)[0], lambda *x: plain(*x)[0], hidden, head)
-    assert_twins(
-        lambda *x: cross_entropy.log_probs(*x, targets, options),
-        lambda hidden, head: (hidden @ head.T).log_softmax(1)[torch.arange(tokens), targets],
-        hidden,
-        head,
+    fast, plain = cross_entropy.cross_entropy, cross_entropy.plain_cross_entropy
+    assert_same_after_two_passes(summed(fast, options), summed(plain))
+    assert_same_after_two_passes(
+        lambda *x: cross_entropy.log_probs(*x, targets, options) @ weights,
+        lambda x, head: (x @ head.T).log_softmax(1)[torch.arange(tokens), targets] @ weights,
     )
-    torch.testing.assert_close(fast(hidden, head)[1:], plain(hidden, head)[1:])
+    inputs = hidden, head, targets, weights
+    torch.testing.assert_close(fast(*inputs, options)[1:], plain(*inputs)[1:])
+
+
+def test_a_scaled_cross_entropy_is_refused():
+    hidden, head = (x.requires_grad_() for x in randn((3, 8), (5, 8)))
+    options = cross_entropy.Options(Matmuls(), cross_entropy.Softmax, 2)
+    result = cross_entropy.cross_entropy(hidden, head, torch.arange(3), torch.ones(3), options)
+    with pytest.raises(RuntimeError, match="as it is"):
+        (2 * result.weighted_sum).backward()
+
+
+@pytest.mark.parametrize("padding_row", [None, 2])
+def test_embedding(padding_row):
+    tokens, (weight, direction) = torch.tensor([2, 0, 2, 4, 0, 0]), randn((5, 8), (6, 8))
+    results = []
+    for function in (embedding.embed, torch.nn.functional.embedding):
+        leaf = weight.clone().requires_grad_()
+        for _ in range(2):
+            (output := function(tokens, leaf, padding_row)).backward(direction)
+        results.append((output, leaf.grad))
+    torch.testing.assert_close(*results)
 
 
 @seeded
@@ -189,7 +216,7 @@ def test_a_projection_to_fp32_is_that_of_fp32_copies():
 @pytest.mark.parametrize("tokens", [0, 5])
 def test_product_with_a_tall_matrix(tokens):
     rows, matrix = randn((tokens, 4), (9000, 4))
-    torch.testing.assert_close(matmul.TiledMatmuls().forward(rows, matrix), rows @ matrix.t())
+    torch.testing.assert_close(matmul.BlasMatmuls().forward(rows, matrix), rows @ matrix.t())
 
 
 @seeded

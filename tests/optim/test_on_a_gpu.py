@@ -13,7 +13,7 @@ from plait.train.saving import Saver
 from plait.train.state import RunState
 from tests.support.steps import make_engine
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+pytestmark = pytest.mark.gpu
 GPU = World(torch.device("cuda", 0))
 
 

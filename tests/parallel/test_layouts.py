@@ -132,6 +132,7 @@ MATRIX = [
     case(4, "qwen3_5", "mtp", tp=2, sp=True, overlap=True, shard=ZERO3, recompute="full", micro=2),
 ]
 LARGER_MATRIX = [
+    case(12, "llama", "full", pp=3, shard=ZERO2, instances=2, micro=1),  # all forward passes first
     case(4, "llama", "lora+saved", instances=2, micro=1),
     case(4, "qwen2", "lora", tp=4, sp=True, recompute="full"),
     case(4, "granite", "lora+saved", tp=2, shard=ZERO3, recompute="selective"),

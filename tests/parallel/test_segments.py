@@ -47,7 +47,6 @@ def test_the_users_settings_are_kept(monkeypatch, variables, in_force, expected,
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 def test_segments_expand_in_a_process_that_has_used_the_gpu():
     earlier = torch.ones(1, device="cuda")
     device = choose_device()

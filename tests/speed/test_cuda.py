@@ -8,7 +8,7 @@ from tests.support.runs import curve, plait
 from tests.support.steps import make_engine, metrics_and_gradients, objective_of, random_samples
 from tests.support.vision import with_random_media
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+pytestmark = pytest.mark.gpu
 GPU = World(torch.device("cuda", 0))
 
 

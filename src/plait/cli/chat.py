@@ -3,18 +3,28 @@
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from plait.cli.settings import read_settings
 from plait.config import ChatConfig
 from plait.errors import UserError
 
+if TYPE_CHECKING:
+    from plait.train.generation import Chat
+
 
 def run(command: str, flags: Sequence[str]) -> int:
     config = read_settings(ChatConfig, command, flags)
 
+    from plait.train.devices import determinism
     from plait.train.generation import Chat
 
-    chat = Chat(config)
+    with determinism(config):
+        _talk(Chat(config), config)
+    return 0
+
+
+def _talk(chat: "Chat", config: ChatConfig) -> None:
     for note in chat.notes:
         print(f"note: {note}", file=sys.stderr)
     for prompt in config.prompt:
@@ -37,7 +47,6 @@ def run(command: str, flags: Sequence[str]) -> int:
             if not sys.stdin.isatty():
                 raise
             print(f"{error} Type /clear to start again.", file=sys.stderr)
-    return 0
 
 
 def _show(pieces: Iterable[str]) -> None:

@@ -30,9 +30,11 @@ def run(command: str, flags: Sequence[str]) -> int:
 
 
 def _verify(world: "World", config: VerifyConfig) -> bool:
+    from plait.train.devices import determinism
     from plait.train.verification import verify
 
-    comparison = verify(world, config)
+    with determinism(config):
+        comparison = verify(world, config)
     if world.is_main:
         _show(comparison, config)
     return world.broadcast(comparison.passed)

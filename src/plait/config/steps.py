@@ -20,7 +20,7 @@ class BatchSettings(Settings):
     micro_batch_tokens: int | None = setting(
         None,
         "the most tokens in a rank's forward pass, unless one example is longer; with neither "
-        "flag, 512 on a CPU, and on a GPU the fastest that fits",
+        "flag, training takes the fastest that fits, up to 768 on a CPU and 16384 on a GPU",
         ge=1,
         defines_run=False,
     )

@@ -50,14 +50,18 @@ def plain_cross_entropy(
 def cross_entropy(
     hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, options: Options
 ) -> CrossEntropy:
-    """`hidden` is [tokens, width] and `head` is [vocabulary, width]."""
+    """`hidden` is [tokens, width] and `head` is [vocabulary, width].
+
+    The head's gradient is added to `head.grad` at once, which saves a second tensor of that size.
+    So the loss must take `weighted_sum` as it is, and any factor belongs in `weights`.
+    """
     if not torch.is_grad_enabled():
         hidden, head = hidden.detach(), head.detach()
     return CrossEntropy(*_CrossEntropy.apply(hidden, head, targets, weights, options))
 
 
 def log_probs(hidden: Tensor, head: Tensor, targets: Tensor, options: Options) -> Tensor:
-    """Each target's, with a gradient."""
+    """Each target's. The backward pass adds the head's gradient to `head.grad` itself."""
     return _LogProbs.apply(hidden, head, targets, options)
 
 
@@ -77,17 +81,23 @@ class _CrossEntropy(torch.autograd.Function):
         weights: Tensor,
         options: Options,
     ) -> tuple[Tensor, Tensor, Tensor]:
-        losses, hits, *ctx.grads = _by_chunks(
-            hidden, head, targets, weights, options, *ctx.needs_input_grad[:2]
+        needs_hidden, needs_head = ctx.needs_input_grad[:2]
+        ctx.parameter = head if needs_head else None
+        losses, hits, ctx.hidden_grad = _by_chunks(
+            hidden, head, targets, weights, options, needs_hidden, ctx.parameter
         )
         ctx.mark_non_differentiable(losses, hits)
         return (losses * weights).sum(), losses, hits
 
     @staticmethod
-    def backward(ctx: Any, scale: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [grad if grad is None else grad.mul_(scale) for grad in ctx.grads]
-        del ctx.grads
-        return *grads, None, None, None
+    def backward(ctx: Any, factor: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        torch._assert_async(factor == 1, "the loss must take cross_entropy's sum as it is")
+        if (head := ctx.parameter) is not None and head.grad is None:
+            # In a pipeline, FSDP may have taken it after an earlier micro-batch. It finishes the
+            # sum over replicas only if the last one leaves a gradient too.
+            head.grad = torch.zeros_like(head, dtype=torch.float32)
+        hidden_grad, ctx.hidden_grad = ctx.hidden_grad, None
+        return hidden_grad, None, None, None, None
 
 
 class _LogProbs(torch.autograd.Function):
@@ -102,14 +112,16 @@ class _LogProbs(torch.autograd.Function):
         options: Options,
     ) -> Tensor:
         ctx.save_for_backward(hidden, head, targets)
-        ctx.options = options
-        return -_by_chunks(hidden, head, targets, targets, options, False, False)[0]
+        ctx.options, ctx.parameter = options, head
+        return -_by_chunks(hidden, head, targets, targets, options, False, None)[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, head, targets = ctx.saved_tensors
-        results = _by_chunks(hidden, head, targets, -grad, ctx.options, *ctx.needs_input_grad[:2])
-        return *results[2:], None, None
+        needs_hidden, needs_head = ctx.needs_input_grad[:2]
+        parameter = ctx.parameter if needs_head else None
+        results = _by_chunks(hidden, head, targets, -grad, ctx.options, needs_hidden, parameter)
+        return results[2], None, None, None
 
 
 def _by_chunks(
@@ -119,19 +131,22 @@ def _by_chunks(
     weights: Tensor,
     options: Options,
     needs_hidden: bool,
-    needs_head: bool,
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """Losses, hits, and the gradients of the losses' weighted sum that are needed."""
+    parameter: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return losses, hits, and the weighted losses' gradient for `hidden`, if that is needed.
+
+    The head's is added to `parameter.grad`, if there is a parameter.
+    """
     losses = torch.empty(len(hidden), dtype=torch.float32, device=hidden.device)
     hits = torch.empty_like(losses, dtype=torch.bool)
     hidden_grad = torch.empty_like(hidden) if needs_hidden else None
-    head_grad = None
     is_here = (targets >= 0) & (targets < len(head))
     columns = (targets * is_here)[:, None]
 
     matmuls, vocabulary = options.matmuls, len(head)
     if spare := -vocabulary % options.alignment:
         head = F.pad(head, (0, 0, 0, spare))
+    head_grad = None if parameter is None or spare else parameter.grad
     for start in range(0, len(hidden), options.chunk_tokens):
         rows = slice(start, start + options.chunk_tokens)
         logits = matmuls.forward(hidden[rows], head)
@@ -144,20 +159,25 @@ def _by_chunks(
         summary = torch.stack(own)
         log_sum, target_logit, largest = options.join(summary) if options.join else summary
         losses[rows], hits[rows] = log_sum - target_logit, target_logit >= largest
-        if not (needs_hidden or needs_head):
+        if not needs_hidden and parameter is None:
             continue
         scales = weights[rows] * (peak - log_sum).exp().float()
         grad = chunk.gradient(scales, weights[rows] * is_here[rows]).to(hidden.dtype)
         if hidden_grad is not None:
             hidden_grad[rows] = matmuls.input_gradient(grad, head)
-        if needs_head:
+        if parameter is not None:
             head_grad = matmuls.weight_gradient(grad, hidden[rows], head_grad)
         del logits, chunk, grad  # or they would live beside the next chunk's
 
-    # Without a target the head still gets a gradient, since other ranks wait for one.
-    if needs_head and head_grad is None:
-        head_grad = torch.zeros_like(head, dtype=torch.float32)
-    return losses, hits, hidden_grad, None if head_grad is None else head_grad[:vocabulary]
+    if parameter is not None:
+        # Without a target the head still gets a gradient, since other ranks wait for one.
+        if head_grad is None:
+            head_grad = torch.zeros_like(head, dtype=torch.float32)
+        if spare and parameter.grad is not None:
+            parameter.grad += head_grad[:vocabulary]
+        else:
+            parameter.grad = head_grad[:vocabulary] if spare else head_grad
+    return losses, hits, hidden_grad
 
 
 class Softmax:
@@ -205,7 +225,7 @@ def _trial(softmax: type[Softmax], target: Target, vocabulary: int) -> list[Tens
     options = Options(Matmuls(), softmax, tokens, alignment=ALIGNMENTS[target.device.type])
     hidden, head = target.random((tokens, 16), (vocabulary, 16))
     targets = torch.arange(tokens, device=target.device) * 7 % vocabulary
-    return with_gradients(partial(log_probs, targets=targets, options=options), hidden, head)
+    return with_gradients(partial(log_probs, head=head, targets=targets, options=options), hidden)
 
 
 SOFTMAX: Operation[type[Softmax]] = Operation(

@@ -15,8 +15,8 @@ from plait.kernels.table import Kernel, Operation, Target, needs_ampere
 
 # Below this many multiplications, oneDNN's set-up costs more than it saves.
 _ONEDNN_MIN_WORK = 1 << 24
-# MKL falls to two thirds of its rate on a matrix as tall as a vocabulary, unless it comes in tiles.
-_TALL, _TILE = 8192, 1024
+# MKL falls to half its rate on a matrix as tall as a vocabulary, unless that is the left operand.
+_TALL = 8192
 
 
 class Matmuls:
@@ -67,7 +67,7 @@ class WideningMatmuls(Matmuls):
         return torch.addmm(total, grad.t(), inputs, out_dtype=torch.float32, out=total)
 
 
-class TiledMatmuls(Matmuls):
+class BlasMatmuls(Matmuls):
     def forward(
         self,
         inputs: Tensor,
@@ -77,13 +77,10 @@ class TiledMatmuls(Matmuls):
     ) -> Tensor:
         if len(weight) <= _TALL or bias is not None or total is not None:
             return super().forward(inputs, weight, bias, total)
-        output = inputs.new_empty(len(inputs), len(weight))
-        for tile, columns in zip(weight.split(_TILE), output.split(_TILE, dim=1), strict=True):
-            torch.mm(inputs, tile.t(), out=columns)
-        return output
+        return (weight @ inputs.t()).t()
 
 
-class OneDnnMatmuls(TiledMatmuls):
+class OneDnnMatmuls(BlasMatmuls):
     def forward(
         self,
         inputs: Tensor,
@@ -160,7 +157,7 @@ MATMULS: Operation[Matmuls] = Operation(
             devices=("cpu",),
             applies=lambda target: _is_fp32(target) and _onednn_beats_blas(),
         ),
-        Kernel("tiled BLAS", TiledMatmuls(), devices=("cpu",), applies=_is_fp32),
+        Kernel("BLAS", BlasMatmuls(), devices=("cpu",), applies=_is_fp32),
     ),
     twin=Kernel("plain", Matmuls()),
     trial=try_matmuls,

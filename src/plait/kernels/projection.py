@@ -57,8 +57,6 @@ def _matrices(tensors: Sequence[Any]) -> list[Any]:
 
 
 class _Project(torch.autograd.Function):
-    """An adapter's matmul is bound by memory, so it comes first and the weight's adds to it."""
-
     @staticmethod
     def forward(ctx: Any, options: Options, inputs: Tensor, *tensors: Any) -> tuple[Tensor, ...]:
         matrices, matmuls = _matrices(tensors), options.matmuls
@@ -70,7 +68,10 @@ class _Project(torch.autograd.Function):
         for weight, bias, a, b in matrices:
             if a is None:
                 outputs.append(base.forward(inputs, weight, bias))
-            else:
+            elif inputs.is_cpu:  # The output is still in the cache for the adapter to add to.
+                output = base.forward(inputs, weight, bias)
+                outputs.append(matmuls.forward(parts.pop(0), b, total=output))
+            else:  # Only the large matmul has the time to read the other's result.
                 update = matmuls.forward(parts.pop(0), b, bias)
                 outputs.append(base.forward(inputs, weight, total=update))
 

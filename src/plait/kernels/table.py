@@ -17,6 +17,8 @@ F = TypeVar("F")
 # The largest relative error of a kernel's results against its twin's. Rounding stays well below
 # it, and a miscompiled kernel is off by far more.
 _TOLERANCES = {torch.float32: 1e-2, torch.float16: 2e-2, torch.bfloat16: 5e-2}
+# The tests hold the CPU's kernels to their twins, but cannot know a user's GPU, driver or packages.
+CHECKED_DEVICES = ("cuda",)
 _DISTINCT_VALUES = 65521  # a prime, so that no two nearby rows are alike
 
 
@@ -87,7 +89,6 @@ class KernelTable:
     def __init__(self, target: Target | None = None, *, plain: bool = False) -> None:
         """With `plain`, every operation takes its twin."""
         self.target, self._plain = target or Target(), plain
-        self._checks = self.target.device.type == "cuda"
         self._chosen: dict[tuple[Operation, tuple], tuple[Any, Choice]] = {}
 
     def choose(self, operation: Operation[F], *sizes: Any) -> F:
@@ -122,7 +123,7 @@ class KernelTable:
         return kernel.function, Choice(operation.name, kernel.name, advice, tuple(failures))
 
     def _failure_of(self, kernel: Kernel[F], operation: Operation[F], sizes: tuple) -> str | None:
-        if not self._checks:
+        if self.target.device.type not in CHECKED_DEVICES:
             return None
         with torch.enable_grad():
             expected = operation.trial(operation.twin.function, self.target, *sizes)

@@ -24,7 +24,7 @@ class Output(Protocol):
         """True on one of the CP ranks, which all see the same documents."""
 
     def cross_entropy(self, weights: Tensor) -> CrossEntropy:
-        """Of the targets. It saves one product with the head over weighing `log_probs`."""
+        """Of the targets. It saves a matmul over `log_probs`, but the loss must not scale it."""
 
     def log_probs(self) -> Tensor:
         """[targets]"""

@@ -14,6 +14,7 @@ from plait.train.engine import Engine
 from plait.train.metrics import Record, Sums
 from plait.train.prefetch import Prefetcher
 from plait.train.reporters.console import show_summary
+from plait.train.reporters.kernels import report_kernels
 from plait.train.trained_with import adopt_training_settings
 
 
@@ -30,6 +31,11 @@ def evaluate(engine: Engine, objective: Objective, data: Data) -> Record:
 
 def evaluate_model(world: World, config: EvalConfig) -> Record:
     """The work of `plait eval` on one rank."""
+    with devices.determinism(config):
+        return _evaluate_model(world, config)
+
+
+def _evaluate_model(world: World, config: EvalConfig) -> Record:
     with world.first_rank_first():
         source = open_model(config)
     source.require_weights()
@@ -51,6 +57,7 @@ def evaluate_model(world: World, config: EvalConfig) -> Record:
         devices.kernel_table(config, world.device, setup.dtype),
     )
     engine = Engine(source.blueprint, placement, mesh, setup.dtype, config, kernels)
+    report_kernels(world, kernels)
     engine.store.load(source.weights())
     build.add_reference(engine, setup)
     world.barrier()

@@ -23,6 +23,7 @@ from plait.train import devices
 from plait.train.build import open_placer, open_tokenizer
 from plait.train.engine import Engine
 from plait.train.placement import Placement, compute_dtype
+from plait.train.reporters.kernels import report_kernels
 from plait.train.trained_with import adopt_training_settings
 
 
@@ -50,6 +51,7 @@ class Chat:
         mesh = placement.connect(world)
         kernels = devices.kernel_table(config, world.device, dtype)
         self._engine = Engine(source.blueprint, placement, mesh, dtype, BatchSettings(), kernels)
+        report_kernels(world, kernels, failures_only=True)
         self._engine.store.load(source.weights())
         self._generator = torch.Generator(world.device).manual_seed(config.seed)
         self.reset()

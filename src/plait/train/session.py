@@ -27,6 +27,7 @@ from plait.train import build, gathering
 from plait.train.allocator import tune_allocator
 from plait.train.engine import Engine
 from plait.train.metrics import means_of
+from plait.train.reporters.kernels import report_kernels
 
 
 class Session:
@@ -159,6 +160,7 @@ def open_session(world: World, config: Config, objective: TokenObjective | None)
     tune_allocator(world.device, setup.microbatch_tokens)
     blueprint = setup.source.blueprint
     engine = build.training_engine(world, blueprint, setup.placement, setup.config, schedule)
+    report_kernels(world, engine.kernels, failures_only=True)
     engine.store.load(setup.source.weights(config.seed))
     build.add_reference(engine, setup)
     world.barrier()

@@ -62,6 +62,8 @@ class Trainer:
         return train(world, self.config, started, self._objective, self._callbacks)
 
     def _run(self, world: World, function: Callable[[Session], T]) -> T:
+        from plait.train.devices import determinism
         from plait.train.session import open_session
 
-        return function(open_session(world, self.config, self._objective))
+        with determinism(self.config):
+            return function(open_session(world, self.config, self._objective))

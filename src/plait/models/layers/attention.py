@@ -136,18 +136,15 @@ class Attention(CausalMixer):
         self, split: Split, norm: Norm | None
     ) -> Callable[[Tensor, Any], Tensor]:
         """Return the step that normalises and rotates queries or keys, if the model does so."""
-        kernels, head_dim, pairs = (
-            self.context.kernels,
-            self.spec.head_dim,
-            self.context.rotated_pairs,
-        )
+        kernels, pairs = self.context.kernels, self.context.rotated_pairs
+        head_dim = self.spec.head_dim
         sizes = (split.stop - split.start) // head_dim, head_dim, pairs
         if not pairs:
             return lambda x, _: x if norm is None else norm(x)
         if norm is None:
             rotate = kernels.choose(ROPE, *sizes)
             return lambda x, stream: rotate(x, *stream.rotation)
-        both = kernels.choose(NORM_ROPE, *sizes, norm.options)
+        both: Callable[..., Tensor] = kernels.choose(NORM_ROPE, *sizes, norm.options)
         return lambda x, stream: both(x, norm.weight, *stream.rotation, norm.options)
 
     def forward(self, x: Tensor, stream: Stream) -> Tensor:

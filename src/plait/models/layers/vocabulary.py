@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from plait.kernels.embedding import embed
 from plait.models.layers.context import BuildContext
 from plait.parallel.sharding import Init, ParameterSpec, declare
 
@@ -37,9 +38,9 @@ class TokenEmbedding(TokenMatrix):
 
     def forward(self, tokens: Tensor) -> Tensor:
         if self.tp.group.size == 1:
-            return F.embedding(tokens, self.weight, self.padding_row)
+            return embed(tokens, self.weight, self.padding_row)
         is_here = (tokens >= self.rows.start) & (tokens < self.rows.stop)
-        found = F.embedding((tokens - self.rows.start) * is_here, self.weight, self.padding_row)
+        found = embed((tokens - self.rows.start) * is_here, self.weight, self.padding_row)
         return self.tp.leave(found * is_here[:, None])
 
 

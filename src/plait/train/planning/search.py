@@ -21,8 +21,8 @@ _USABLE_SHARE = 0.9
 # Each from the fastest to the leanest, roughly.
 _RECOMPUTATIONS = ("none", "selective", "full")
 _STRATEGIES = ("optim", "optim_grads", "optim_grads_params")
-# With more, a GPU gains too little to be worth the memory.
-_GPU_MICROBATCH_TOKENS = (16384, 12288, 8192, 6144, 4096, 2048, 1024)
+# With more, a device gains too little to be worth the memory.
+_MICROBATCH_TOKENS = {"cpu": (768, 512), "cuda": (16384, 12288, 8192, 6144, 4096, 2048, 1024)}
 
 
 @dataclass(frozen=True)
@@ -124,8 +124,8 @@ def _microbatch_choices(job: Job, config: Config) -> Sequence[int]:
     if config.micro_batch_tokens is not None:
         return [config.micro_batch_tokens]
     # aux_loss is defined on micro-batches, and the result must not follow the device's memory.
-    if job.machine.device == "cpu" or "aux_loss" in config.balance_coefficients:
+    if "aux_loss" in config.balance_coefficients:
         return [usual]
     # The estimate does not know a vision tower's activations.
     most = usual if job.blueprint.spec.vision else math.inf
-    return [tokens for tokens in _GPU_MICROBATCH_TOKENS if tokens <= most]
+    return [tokens for tokens in _MICROBATCH_TOKENS[job.machine.device] if tokens <= most]

@@ -1,0 +1,36 @@
+"""Holds the benchmark's estimates. They follow from the trace, and no clock is read."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import triton
+from torch.torch_version import TorchVersion
+
+BENCHMARK = Path(__file__).parents[2] / "benchmarks/simulate_gpu.py"
+needs_fla = pytest.mark.skipif(
+    TorchVersion(triton.__version__) < "3.7.1", reason="fla needs a newer Triton on Hopper"
+)
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize(
+    ("case", "share_of_peak", "ops", "syncs"),
+    [
+        ("qwen3-8b", 0.55, 70, 0),
+        ("qwen3-8b-muon", 0.45, 70, 0),
+        ("qwen3-0.6b-lora", 0.35, 100, 0),
+        ("qwen3-30b-a3b", 0.33, 260, 1),
+        pytest.param("qwen3.5-4b", 0.35, 200, 0, marks=needs_fla),
+    ],
+)
+def test_a_case_keeps_its_estimate(case, share_of_peak, ops, syncs):
+    result = json.loads(subprocess.check_output([sys.executable, BENCHMARK, case]))
+    assert result["fits"] and result["microbatches_and_tokens"][0] == 2
+    assert result["estimated_share_of_peak"] >= share_of_peak
+    assert result["ops_per_layer"] <= ops and result["syncs_per_layer"] == syncs
+    assert result["planned_memory_gb"] == pytest.approx(result["estimated_memory_gb"], rel=0.1)
+    parts = sum(result["estimated_ms_by_part"].values())
+    assert parts == pytest.approx(result["estimated_step_ms"], rel=0.01)
