@@ -125,8 +125,6 @@ def _message(
 
 def _follow_values(name: str, tensors: list[Tensor], ranks: int) -> None:
     result, source = tensors[0], tensors[-1]
-    if name == "recv_":  # The only integers that stages send are votes that their shapes are known.
-        values.write(result, torch.ones(()))
     if not values.is_known(source):
         return
     known = values.read(source)

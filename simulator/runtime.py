@@ -11,7 +11,10 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._subclasses.fake_tensor import FakeTensor
 
+from plait.checkpoint.pieces import Pieces
 from plait.parallel import launch, world
+from plait.parallel.sharding import Box, shape_of
+from plait.train import writing
 from simulator import prices, timeline
 from simulator.dispatch import is_pinned, pinned
 
@@ -163,3 +166,12 @@ def _take_the_ranks_place(gpu: "Gpu") -> None:
 
     gpu.replace(world, "choose_device", choose_simulated)
     gpu.replace(launch, "start_ranks", start_ranks)
+    if gpu.world.size > 1:
+        gpu.replace(writing, "Pieces", _PiecesOfOneRank)
+
+
+class _PiecesOfOneRank(Pieces):
+    """An export reads every rank's pieces, and only this rank has written any."""
+
+    def read(self, name: str, box: Box) -> Tensor:
+        return torch.ones(shape_of(box))

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from plait.kernels.compiling import MOST_GRAPHS
 from plait.objectives.language_model import LanguageModelObjective
 from simulator import build_engine, random_samples, simulated_gpu
 
@@ -92,7 +93,7 @@ def test_no_length_compiles_anything_new(shape, variant, settings):
             engine.forward_backward(random_samples(lengths), OBJECTIVE)
     assert gpu.compilations == compiled
     assert len(compiled) >= 8
-    assert max(map(len, compiled.values())) <= torch._dynamo.config.recompile_limit
+    assert max(map(len, compiled.values())) <= MOST_GRAPHS
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ from tests.support.runs import curve, plait, read_weights
         (1, {}),
         (1, {"async_save": True, "optimizer": "muon", "optimizer_cpu_offload": True}),
         (1, {"async_save": True, "tuner_type": "lora", "merge_lora": True}),
-        # Without sharding, rank 0 has all that a checkpoint needs.
+        (4, {"data_parallel_sharding_strategy": "optim_grads_params"}),
         (2, {"async_save": True, "data_parallel_sharding_strategy": "no_shard"}),
     ],
 )

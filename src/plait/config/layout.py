@@ -28,7 +28,10 @@ class LayoutSettings(Settings):
         None, "interleaved stages on each PP rank", ge=1
     )
     expert_model_parallel_size: int = _layout(
-        1, "ranks that divide the experts (EP), taken from among the DP, CP and TP ranks", ge=1
+        1,
+        "ranks that divide the experts (EP), taken from among the DP, CP and TP ranks; unset, 1 on "
+        "CPUs, and on GPUs the fastest that fits",
+        ge=1,
     )
     pipeline_schedule: Literal["1f1b", "zero_bubble"] = _layout(
         "1f1b", "zero_bubble fills the pipeline's idle time with weight gradients"

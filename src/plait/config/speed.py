@@ -13,7 +13,7 @@ class KernelSettings(Settings):
     topic = "kernels"
 
     kernels: Literal["fast", "plain"] = _speed(
-        "fast", "plain runs every operation in stock PyTorch, to rule out a faulty kernel"
+        "fast", "plain takes each kernel's twin in stock PyTorch, to rule out a faulty kernel"
     )
     deterministic_mode: bool = _speed(
         False, "use only kernels that give the same bits every time; a GPU is slower for it"

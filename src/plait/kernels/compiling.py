@@ -20,6 +20,7 @@ F = TypeVar("F")
 
 # The compiler sizes a kernel for the first input that it sees, which is the trial's.
 TRIAL_TOKENS = 2048
+MOST_GRAPHS = 32  # of one step
 
 
 def has_compiler(device: torch.device) -> bool:
@@ -54,6 +55,9 @@ def run_compiled(step: Callable[..., Any], *arguments: Any) -> Any:
     with torch.no_grad():
         if len(arguments[0]) < 2:  # torch would compile these lengths apart
             return step(*arguments)
+        # Past its limit, dynamo would run the step uncompiled. FP8's casts meet many widths.
+        settings = torch._dynamo.config
+        settings.recompile_limit = max(settings.recompile_limit, MOST_GRAPHS)
         return _compiled(step)(*map(_with_any_length, arguments))
 
 

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from plait.kernels.compiling import run_compiled
+from plait.kernels.compiling import compiled_kernel, run_compiled
 from plait.kernels.norms import rms_norm
 from plait.kernels.swiglu import swiglu
 from plait.kernels.table import Kernel, Operation, Target, with_gradients
@@ -66,10 +66,6 @@ def _steps(eps: float) -> tuple[Callable[..., Any], Callable[..., Any]]:
     return gated_norm, gated_norm_back
 
 
-def _lacks(target: Target, *_: Any) -> str | None:
-    return None if target.compiles else "--compile true"
-
-
 def _trial(norm: GatedNorm, target: Target, heads: int, head_dim: int, eps: float) -> list[Tensor]:
     # The compiler chooses its blocks for this first input, so it is not tiny.
     shape = (1000, heads, head_dim)
@@ -79,7 +75,7 @@ def _trial(norm: GatedNorm, target: Target, heads: int, head_dim: int, eps: floa
 
 GATED_NORM: Operation[GatedNorm] = Operation(
     "gated norm",
-    fast=(Kernel("compiled", compiled_gated_norm, _lacks),),
+    fast=(compiled_kernel(compiled_gated_norm),),
     twin=Kernel("plain", plain_gated_norm),
     trial=_trial,
 )
