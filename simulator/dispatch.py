@@ -108,6 +108,8 @@ class Dispatcher(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name.startswith(("_foreach_", "_fused_")) and name.endswith("_"):
             return None
+        if name == "addmm" and "out" in kwargs:  # torch 2.11 cannot fake one that widens.
+            return kwargs["out"]
         try:
             with self._fake:
                 return _OWN_SHAPES.get(name, func)(*args, **kwargs)

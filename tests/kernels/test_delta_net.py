@@ -32,7 +32,7 @@ from tests.support.steps import (
     samples_that_begin_alike,
 )
 
-needs_fla = pytest.mark.skipif(find_spec("fla") is None, reason="no fla-core")
+needs_fla = pytest.mark.skipif(find_spec("fla") is None, reason="no `fla` extra")
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 BF16 = Target(CPU, torch.bfloat16)
