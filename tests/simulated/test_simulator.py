@@ -110,5 +110,5 @@ def test_it_leaves_torch_as_it_was():
         matrix(8, 8).requires_grad_().sum().backward()
     assert torch.accelerator.current_accelerator() == accelerator
     assert not dist.is_initialized()
-    with pytest.raises((AssertionError, RuntimeError), match="CUDA"):
+    with pytest.raises((AssertionError, RuntimeError), match=r"CUDA|NVIDIA"):
         matrix(8, 8)
