@@ -126,6 +126,8 @@ def _microbatch_choices(job: Job, config: Config) -> Sequence[int]:
     # aux_loss is defined on micro-batches, and the result must not follow the device's memory.
     if "aux_loss" in config.balance_coefficients:
         return [usual]
-    # The estimate does not know a vision tower's activations.
-    most = usual if job.blueprint.spec.vision else math.inf
+    # The estimate does not know a vision tower's activations. In full tuning, a CPU takes more
+    # memory for longer micro-batches, and is no faster.
+    is_full_on_cpu = job.machine.device == "cpu" and job.blueprint.lora is None
+    most = usual if job.blueprint.spec.vision or is_full_on_cpu else math.inf
     return [tokens for tokens in _MICROBATCH_TOKENS[job.machine.device] if tokens <= most]
